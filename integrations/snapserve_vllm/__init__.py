@@ -1,0 +1,13 @@
+"""The vLLM plugin behind `--load-format snapserve`. vLLM finds it through an entry point; nothing in it is public."""
+
+_registered = False
+
+
+def register() -> None:
+    """vLLM calls this in each of its processes, and may call it twice."""
+    global _registered
+    if not _registered:
+        from snapserve_vllm import loader, upstream
+
+        upstream.register_loader("snapserve", loader.SnapserveLoader)
+        _registered = True

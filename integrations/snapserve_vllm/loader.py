@@ -1,0 +1,248 @@
+"""The model loader: restore the engine image if that is safe, and otherwise load as vLLM does and save one."""
+
+import contextlib
+import gc
+import logging
+import time
+from collections.abc import Iterator
+
+import torch
+
+from snapserve.errors import DamagedError, InputError, SnapserveError
+from snapserve.fleet import messages
+from snapserve.snapshot import engine, tensors
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.store import Store
+from snapserve.snapshot.view import viewed_image
+from snapserve_vllm import key, link, origin, restore, saving, upstream
+from snapserve_vllm.origin import Origin
+from snapserve_vllm.upstream import LoadConfig, ModelConfig, VllmConfig, Weights
+
+logger = logging.getLogger("snapserve")
+
+
+class _Miss(Exception):
+    """The engine image is not used. `save` says whether writing one would help the next start."""
+
+    def __init__(self, reason: str, save: bool = True) -> None:
+        super().__init__(reason)
+        self.save = save
+
+
+class SnapserveLoader(upstream.StockLoader):
+    def __init__(self, load_config: LoadConfig) -> None:
+        super().__init__(load_config)
+        self.reading: tuple[str, Origin] | None = None
+        self.as_built: dict[str, str] = {}
+
+    def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> torch.nn.Module:
+        return _Load(self, vllm_config, model_config, prefix).run()
+
+    def load_as_vllm_does(self, config: VllmConfig, model_config: ModelConfig, prefix: str) -> torch.nn.Module:
+        model: torch.nn.Module = super().load_model(config, model_config, prefix)
+        return model
+
+    def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
+        self.as_built = restore.take_inventory(model, model_config.model).attributes
+        super().load_weights(model, model_config)
+
+    def tensors_of(self, model: str) -> Weights | None:
+        if self.reading and self.reading[0] == model:
+            return self.reading[1].tensors()
+        image = viewed_image(model)
+        return _tensors_of_image(image) if image else None
+
+    def get_external_weight_memory(self, vllm_config: VllmConfig) -> int:
+        """What the agent has already put on this GPU for this worker, so that vLLM counts it as weights."""
+        agent = link.find(messages.TARGET, _part_name(vllm_config), upstream.device_of(vllm_config))
+        return agent.tell(messages.CountArenas, gpu=agent.gpu).size if agent else 0
+
+    def on_sleep(self, level: int) -> None:
+        saving.wait()
+
+
+def _tensors_of_image(image: str) -> Weights:
+    with Image(Store(), image) as opened:
+        yield from Origin(opened.store, opened).tensors()
+
+
+def _part_name(config: VllmConfig) -> str:
+    return f"rank{config.parallel_config.rank}"
+
+
+class _Load:
+    """One rank's load of one model."""
+
+    def __init__(self, loader: SnapserveLoader, config: VllmConfig, model_config: ModelConfig, prefix: str) -> None:
+        self._loader, self._config, self._model_config, self._prefix = loader, config, model_config, prefix
+        self._device, self._part = upstream.device_of(config), _part_name(config)
+        speculative = config.speculative_config
+        is_draft = bool(prefix) or model_config is not config.model_config
+        role = (
+            "draft" if speculative and (is_draft or model_config is speculative.draft_model_config) else messages.TARGET
+        )
+        self._settings = key.settings(config, model_config, prefix, role)
+        self._link = link.find(role, self._part, self._device)
+        self._needs_canary = self._link is not None and role == messages.TARGET
+        self._origin: Origin | None = None
+
+    def run(self) -> torch.nn.Module:
+        started = time.perf_counter()
+        if self._link:
+            self._link.tell(messages.Loading)
+        undo_building = upstream.building_undo(self._config)
+        try:
+            with self._in_step():
+                image = self._find_image()
+            with image, self._in_step():
+                model = self._restore(image)
+        except _Miss as miss:
+            reason, save = str(miss), miss.save
+        else:
+            assert self._origin is not None
+            self._origin.close()
+            name = engine.name_for(image.header.key)
+            logger.info("Restored and verified %s of %s in %.2f s.", self._part, name, time.perf_counter() - started)
+            self._report(image.id, None, name, saving=False)
+            return model
+        # Never the half-restored model: free all of it, and build a new one.
+        model = torch.nn.Module()
+        undo_building()
+        gc.collect()
+        if self._link:
+            self._link.tell(messages.DropArena)
+        return self._load_unprocessed(reason, save)
+
+    @contextlib.contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """If one tensor-parallel rank misses, they all do."""
+        try:
+            yield
+        except _Miss as miss:
+            upstream.all_ranks(False)
+            # Whatever keeps one rank from saving leaves the image incomplete.
+            raise _Miss(str(miss), upstream.all_ranks(miss.save)) from None
+        if not upstream.all_ranks(True):
+            raise _Miss("another rank could not use the engine image", upstream.all_ranks(True))
+
+    def _find_image(self) -> Image:
+        self._origin = found = self._find_origin()
+        if obstacle := upstream.engine_obstacle(self._config):
+            raise _Miss(obstacle, save=False)
+        if found.image is None:
+            raise _Miss("these weights are new to the store, or have changed")
+        wanted = engine.full_key(found.image, self._settings)
+        name = engine.name_for(wanted)
+        try:
+            if (record := found.store.lookup(name)) and record.refused:
+                raise _Miss(f"{name} was set aside: {record.refused}. `snapserve rm {name}` tries again", save=False)
+            image = engine.open_named(found.store, name)
+            if image is None:
+                raise _Miss(engine.explain_miss(found.store, wanted))
+        except (SnapserveError, OSError) as error:
+            raise _Miss(f"the store cannot be read: {error}", save=False) from None
+        if image.manifest.part(self._part) is None or (self._needs_canary and image.header.canary is None):
+            image.close()
+            raise _Miss(f"{name} has no {'canary' if image.manifest.part(self._part) else self._part} yet")
+        return image
+
+    def _find_origin(self) -> Origin:
+        viewed = viewed_image(self._model_config.model)
+        if self._model_config.quantization == "torchao":
+            if viewed:
+                raise InputError(
+                    "torchao checkpoints cannot be served from an image. Use `vllm serve` on the checkpoint."
+                )
+            raise _Miss("torchao keeps its tensors in classes of its own", save=False)
+        if viewed:
+            store = Store()
+            return Origin(store, Image(store, viewed))
+        try:
+            return origin.of_checkpoint(self._loader, self._model_config)
+        except (SnapserveError, OSError, RuntimeError) as error:
+            # If the checkpoint itself is at fault, vLLM's own loader says so next.
+            raise _Miss(f"no image can be used: {str(error).rstrip('.')}", save=False) from None
+
+    def _restore(self, image: Image) -> torch.nn.Module:
+        part, path = image.manifest.part(self._part), self._model_config.model
+        assert part is not None
+        try:
+            model = self._loader.build_empty(self._config, self._model_config, self._prefix)
+            restore.check_as_built(part, restore.take_inventory(model, path))
+            # Sleep mode frees only what came from vLLM's own allocator.
+            if self._link and not self._model_config.enable_cumem_allocator:
+                storages = restore.from_arena(part, self._link.map_arena(image))
+            else:
+                if self._link:
+                    self._link.tell(messages.DropArena)
+                storages = tensors.load_apart(image, part, self._device)
+            restore.install(model, part, storages)
+            with restore.NoWrites(part, storages):
+                self._loader.finish_restored(model, self._model_config, self._device)
+            restore.check(image, part, restore.take_inventory(model, path))
+            return model
+        except DamagedError as damage:
+            miss = _Miss(damage.cause.rstrip("."))
+        except restore.Outdated as error:
+            miss = _Miss(str(error))
+        except (SnapserveError, OSError, torch.OutOfMemoryError) as error:
+            miss = _Miss(f"restoring failed: {str(error).rstrip('.')}", save=False)
+        except Exception as error:
+            # Model code that cannot be built empty or processed twice fails the same way every time.
+            logger.debug("Restoring failed.", exc_info=True)
+            reason = str(error) if isinstance(error, restore.Unrestorable) else f"restoring raised {error!r}"
+            with contextlib.suppress(OSError):
+                engine.refuse(image, reason)
+            miss = _Miss(reason, save=False)
+        raise miss
+
+    def _load_unprocessed(self, reason: str, save: bool) -> torch.nn.Module:
+        found, loader, path = self._origin, self._loader, self._model_config.model
+        place = "the source image" if found and found.image else "the checkpoint"
+        logger.log(
+            logging.INFO if save and "damaged" not in reason else logging.WARNING,
+            "Loading from %s, because %s.",
+            place,
+            reason,
+        )
+        loader.reading = (path, found) if found and found.image else None
+        try:
+            model = loader.load_as_vllm_does(self._config, self._model_config, self._prefix)
+        finally:
+            loader.reading = None
+        weights = None
+        if found and save:
+            try:
+                if obstacle := upstream.model_obstacle(model):
+                    raise restore.Unrestorable(obstacle)
+                weights = saving.capture(self._part, loader.as_built, restore.take_inventory(model, path))
+            except (restore.Unrestorable, SnapserveError) as error:
+                reason = str(error)
+                logger.warning("This model gets no engine image and loads from its source image, because %s.", reason)
+        if found and found.checkpoint and not found.image:
+            found.checkpoint.check_unchanged()
+        name = None
+        if found and weights and self._link:
+            name = engine.name_for(engine.full_key(found.ensure_image(in_background=False), self._settings))
+        self._report(None, reason, name, saving=weights is not None)
+        if found:
+            agent = self._link if weights else None
+            on_done = (lambda error: agent.tell(messages.Saved, error=error)) if agent else None
+            saving.start(found, self._settings, weights, self._device, on_done)
+        return model
+
+    def _report(self, restored: str | None, reason: str | None, name: str | None, saving: bool) -> None:
+        if self._link:
+            model = self._model_config
+            self._link.tell(
+                messages.Loaded,
+                gpu=self._link.gpu,
+                restored=restored,
+                reason=reason,
+                image_name=name,
+                saving=saving,
+                ranks=self._config.parallel_config.world_size,
+                dtype=self._settings["dtype"],
+                vocabulary=model.get_vocab_size(),
+                max_length=model.max_model_len,
+            )

@@ -1,0 +1,79 @@
+"""Where a model's unprocessed weights come from: a source image, a checkpoint, or both."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+from snapserve.errors import DamagedError, InputError
+from snapserve.snapshot import source, tensors
+from snapserve.snapshot.checkpoint import Checkpoint, read_checkpoint
+from snapserve.snapshot.export import main_part
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.manifest import Tensor
+from snapserve.snapshot.store import Store
+from snapserve_vllm.upstream import ModelConfig, StockLoader, Weights
+
+_BACKGROUND_THREADS = 2
+
+
+@dataclass
+class Origin:
+    store: Store
+    image: Image | None
+    checkpoint: Checkpoint | None = None
+    label: str = ""
+
+    def ensure_image(self, in_background: bool) -> Image:
+        """This fails if the files are no longer those that were fingerprinted before the load."""
+        if self.image is None:
+            assert self.checkpoint is not None
+            threads = _BACKGROUND_THREADS if in_background else None
+            self.image = source.ensure(self.store, self.checkpoint, self.label, threads=threads)
+        return self.image
+
+    def close(self) -> None:
+        if self.image:
+            self.image.close()
+
+    def tensors(self) -> Weights:
+        """The image's tensors, verified. Each has memory of its own, because some models keep one for a while."""
+        assert self.image is not None
+        pending = [tensor for tensor in main_part(self.image).tensors if tensor.role in ("parameter", "buffer")]
+        done = 0
+        try:
+            for item in _read(self.image, pending):
+                done += 1
+                yield item
+        except DamagedError as damage:
+            source.repair(self.image, damage, self.checkpoint)
+            yield from _read(self.image, pending[done:])
+
+
+def _read(image: Image, wanted: list[Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    with image.reader(main_part(image)) as reader, ThreadPoolExecutor(1) as ahead:
+        reads = (ahead.submit(reader.blob, tensor.blob) for tensor in wanted)
+        upcoming = next(reads, None)
+        for tensor in wanted:
+            assert upcoming is not None
+            data, upcoming = upcoming.result(), next(reads, None)
+            yield tensor.name, tensors.view(tensor, torch.from_numpy(data).untyped_storage())
+
+
+def of_checkpoint(loader: StockLoader, model: ModelConfig) -> Origin:
+    """The very files that vLLM's default loader would read, and their image if they have not changed since."""
+    folder, files = loader.checkpoint_files(model)
+    if not all(file.suffix == ".safetensors" for file in files):
+        raise InputError("the checkpoint is not in the safetensors format")
+    label = model.model + (f"@{model.revision}" if model.revision and model.revision != "main" else "")
+    store, checkpoint = Store(), read_checkpoint(folder, files)
+    origin = Origin(store, None, checkpoint, str(checkpoint.folder) if os.path.isdir(model.model) else label)
+    with contextlib.suppress(DamagedError):
+        origin.image = source.known_image(store, checkpoint)
+    if checkpoint.shadowed:
+        # The default loader would take whichever copy of a tensor it reads last, and the index decides.
+        origin.ensure_image(in_background=False)
+    return origin

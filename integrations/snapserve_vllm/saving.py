@@ -1,0 +1,103 @@
+"""After a miss: hash the weights during the load, and write the images in the background once the engine is warm."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+import msgspec
+import torch
+
+from snapserve.errors import InputError
+from snapserve.snapshot import engine
+from snapserve.snapshot.capture import Capture, describe
+from snapserve.snapshot.inventory import Inventory
+from snapserve.snapshot.writer import ImageWriter
+from snapserve.units import KIB, format_size
+from snapserve_vllm import upstream
+from snapserve_vllm.origin import Origin
+from snapserve_vllm.restore import Unrestorable
+
+logger = logging.getLogger("snapserve")
+
+_LARGEST_SCRATCH = 64 * KIB  # Kernels keep scales, locks and workspaces in parameters this small, and write to them.
+_threads: list[threading.Thread] = []
+
+
+def capture(name: str, built: Mapping[str, str], loaded: Inventory) -> Capture:
+    """`built` has the model's attributes from before its weights were loaded."""
+    try:
+        part, storages = describe(loaded, name)
+    except InputError as error:
+        raise Unrestorable(str(error).partition(". ")[0]) from None
+    for path, tensor in loaded.tensors.items():
+        if path.endswith(".weight") and not tensor.numel() and not built.get(path, "[0]>").endswith("[0]>"):
+            raise Unrestorable(f"a kernel has taken {path} into memory of its own")
+    weights = {t.blob for t in part.tensors if t.role == "parameter" and part.blobs[t.blob] > _LARGEST_SCRATCH}
+    if offloaded := [t.name for t in part.tensors if t.blob in weights.intersection(part.on_host)][:1]:
+        raise Unrestorable(f"{offloaded[0]} is kept on the host")
+    private = [blob for blob in range(len(storages)) if blob not in weights]
+    for blob in private:
+        # Serving may change these before the background copy runs, and host copies cost the KV cache nothing.
+        storage = storages[blob]
+        storages[blob] = storage.clone() if storage.device.type == "cpu" else storage.cpu()
+    as_built = {
+        path: built.get(path)
+        for path in {**built, **loaded.attributes}
+        if built.get(path) != loaded.attributes.get(path)
+    }
+    return Capture(
+        msgspec.structs.replace(part, private=private, attributes=loaded.attributes, as_built=as_built), storages
+    )
+
+
+def start(
+    origin: Origin,
+    settings: engine.Key,
+    weights: Capture | None,
+    device: torch.device,
+    on_done: Callable[[str | None], object] | None,
+) -> None:
+    """Write the source image if it is missing, then `weights` as this rank's part. It takes over `origin`.
+
+    `on_done` gets the error, if any. Someone then waits for the image, so it is written at full speed.
+    """
+    # On a GPU, a copy must not overlap memory profiling or graph capture.
+    is_warm = upstream.warm_up_watch() if device.type == "cuda" else lambda: True
+    held = [weights]
+
+    def run() -> None:
+        error = None
+        try:
+            while not is_warm():
+                if not threading.main_thread().is_alive():
+                    return
+                time.sleep(0.01)
+            _write(origin, settings, held.pop(), in_background=on_done is None)
+        except Exception as failure:
+            error = str(failure) or repr(failure)
+            logger.warning("No image was written, so the next start misses too: %s", error)
+        finally:
+            origin.close()
+        if on_done:
+            on_done(error)
+
+    # Not a daemon, so that a short script's engine finishes the image before it exits.
+    _threads.append(threading.Thread(target=run, name="snapserve-save", daemon=False))
+    _threads[-1].start()
+
+
+def wait() -> None:
+    while _threads:
+        _threads.pop().join()
+
+
+def _write(origin: Origin, settings: engine.Key, weights: Capture | None, in_background: bool) -> None:
+    source = origin.ensure_image(in_background)
+    if weights is None:
+        return
+    key = engine.full_key(source, settings)
+    with ImageWriter(origin.store, threads=2 if in_background else None) as writer:
+        engine.add_part(writer, source, key, weights.part, weights.save(writer))
+        added = format_size(writer.bytes_added)
+    logger.info("Wrote %s of %s, which added %s to the store.", weights.part.name, engine.name_for(key), added)

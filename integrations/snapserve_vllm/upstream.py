@@ -1,0 +1,175 @@
+"""Every name that snapserve uses inside vLLM. `tests/vllm/test_upstream.py` fails when one moves."""
+
+import dataclasses
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import vllm
+from transformers import PretrainedConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.base_loader import bind_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.model_executor.utils import weights_already_processed
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from snapserve.memory import torch_memory
+from snapserve_vllm.hollow import Hollow
+
+__all__ = ["LoadConfig", "ModelConfig", "VllmConfig"]
+
+VERSION: str = vllm.__version__
+Weights = Iterator[tuple[str, torch.Tensor]]
+WARM_UP = "compile_or_warm_up_model"
+SERVING = {"EngineCoreProc.run_busy_loop", "Worker.execute_model"}
+_SHARED_WITH_THE_ENGINE = ("vllm.config", "vllm.distributed", "vllm.compilation", "vllm.multimodal", "vllm.tokenizers")
+_NOT_OF_THE_MODEL = (*_SHARED_WITH_THE_ENGINE, "torch.", "triton.", "threading", "transformers.tokenization")
+
+
+class _ToVllmLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        log = logging.getLogger("vllm.snapserve")
+        if log.isEnabledFor(record.levelno):
+            record.msg = f"snapserve: {record.msg}"
+            log.handle(record)
+
+
+def register_loader(name: str, loader: type) -> None:
+    log = logging.getLogger("snapserve")
+    log.addHandler(_ToVllmLog())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    register_model_loader(name)(loader)
+
+
+class StockLoader(DefaultModelLoader):
+    """vLLM's default loader, with a way to feed it the model's tensors from elsewhere."""
+
+    counter_before_loading_weights: float
+
+    def __init__(self, load_config: LoadConfig) -> None:
+        super().__init__(dataclasses.replace(load_config, load_format="auto"))
+
+    def tensors_of(self, model: str) -> Weights | None:
+        """Override to replace the checkpoint at `model`."""
+        return None
+
+    def checkpoint_files(self, model_config: ModelConfig) -> tuple[Path, list[Path]]:
+        """The folder and the files that the default loader would read, downloaded if need be."""
+        folder, files, *_ = self._prepare_weights(model_config.model, None, model_config.revision, True, None)
+        return Path(folder), [Path(file) for file in files]
+
+    def _get_weights_iterator(self, source: Any) -> Weights:
+        whole = source.subfolder is None and source.allow_patterns_overrides is None
+        tensors = self.tensors_of(source.model_or_path) if whole else None
+        if tensors is None:
+            stock: Weights = super()._get_weights_iterator(source)
+            return stock
+        self.counter_before_loading_weights = self.counter_before_loading_weights or time.perf_counter()
+        return ((source.prefix + name, tensor) for name, tensor in tensors)
+
+    def build_empty(self, config: VllmConfig, model_config: ModelConfig, prefix: str) -> torch.nn.Module:
+        with set_default_torch_dtype(model_config.dtype), device_of(config), Hollow():
+            model: torch.nn.Module = self.create_model(config, model_config, prefix)
+        return model
+
+    def finish_restored(self, model: torch.nn.Module, model_config: ModelConfig, device: torch.device) -> None:
+        """Rebuild the state that processing leaves beside the tensors."""
+        with set_default_torch_dtype(model_config.dtype), weights_already_processed():
+            process_weights_after_loading(model, model_config, device)
+        for module in model.modules():
+            # Layers that quantise on load would otherwise go on waiting for their weights.
+            get_layerwise_info(module).reset()
+        bind_model_loader(model.eval(), self)
+
+
+def device_of(config: VllmConfig) -> torch.device:
+    return torch_memory.resolve(config.load_config.device or config.device_config.device)
+
+
+def is_opaque(value: object) -> bool:
+    """Settings and services that a model refers to but does not own."""
+    return isinstance(value, PretrainedConfig | QuantizationConfig) or type(value).__module__.startswith(
+        _NOT_OF_THE_MODEL
+    )
+
+
+def engine_obstacle(config: VllmConfig) -> str | None:
+    """Why no engine with these settings can use an engine image."""
+    parallel, offload = config.parallel_config, config.offload_config
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size or config.engram_config:
+        return "weights are offloaded to the host"
+    if parallel.enable_eplb or parallel.enable_elastic_ep:
+        return "experts move between ranks at run time"
+    if config.weight_transfer_config:
+        return "weights are replaced at run time"
+    if config.model_config.is_moe and max(parallel.data_parallel_size, parallel.prefill_context_parallel_size) > 1:
+        return "experts are spread over several engines"
+    return None
+
+
+def model_obstacle(model: torch.nn.Module) -> str | None:
+    """Why this model's processed weights cannot be restored."""
+    if getattr(model, "secondary_weights", None) or getattr(model, "allow_patterns_overrides", None):
+        return "the model picks weight files of its own"
+    for name, module in model.named_modules():
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, QuantizeMethodBase) and not method.supports_pre_processed_weights:
+            return f"vLLM's {type(method).__name__}, in {name}, cannot take weights that are already processed"
+    return None
+
+
+def all_ranks(agree: bool) -> bool:
+    """Tensor-parallel ranks must load the same way, because quantising on load uses collectives."""
+    group = get_tp_group()
+    if group.world_size == 1:
+        return agree
+    vote = torch.tensor([int(agree)], device="cpu")
+    torch.distributed.all_reduce(vote, torch.distributed.ReduceOp.MIN, group.cpu_group)
+    return bool(vote.item())
+
+
+def building_undo(config: VllmConfig) -> Callable[[], None]:
+    """Building a model registers its layers in shared tables. Returns what takes them out again."""
+    compilation = config.compilation_config
+    tables = [compilation.static_forward_context, rotary_embedding._ROPE_DICT]
+    before, moe_layers = [dict(table) for table in tables], len(compilation.static_all_moe_layers)
+
+    def undo() -> None:
+        for table, old in zip(tables, before, strict=True):
+            table.clear()
+            table.update(old)
+        del compilation.static_all_moe_layers[moe_layers:]
+
+    return undo
+
+
+def warm_up_watch() -> Callable[[], bool]:
+    """Call this on the loading thread. The function it returns says, when polled, whether warm-up has ended.
+
+    vLLM has no hook for that moment, so it looks at what the thread is doing.
+    """
+    thread, seen = threading.get_ident(), False
+
+    def is_over() -> bool:
+        nonlocal seen
+        frame, functions = sys._current_frames().get(thread), set()
+        while frame:
+            functions.add(frame.f_code.co_qualname)
+            frame = frame.f_back
+        warming = any(function.endswith(WARM_UP) for function in functions)
+        seen = seen or warming
+        return not warming and (seen or bool(functions & SERVING))
+
+    return is_over

@@ -1,0 +1,17 @@
+"""A vLLM platform plugin that picks vLLM's own Triton-free CPU runner, which it otherwise keeps for Arm."""
+
+from typing import Any
+from unittest import mock
+
+from vllm.platforms.cpu import CpuPlatform
+
+
+class Platform(CpuPlatform):
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+            super().check_and_update_config(vllm_config)

@@ -1,0 +1,3 @@
+from snapserve.cli.main import main
+
+main()

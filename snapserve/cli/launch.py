@@ -1,0 +1,83 @@
+"""Asking the node agent for engines, from `warm` and from `snapshot --engine`."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from snapserve import settings
+from snapserve.cli import terminal
+from snapserve.errors import InputError, NotFoundError
+from snapserve.fleet import client, gpus
+from snapserve.fleet.arguments import Arguments
+from snapserve.fleet.messages import Report, Warm
+from snapserve.snapshot import removal
+from snapserve.snapshot.store import Store
+
+
+def request(words: list[str], timeout: float, api_keys: tuple[str, ...] = (), **options: Any) -> Warm:
+    """Check all that can be checked before the model is read. The caller fills in the name and the image."""
+    arguments = Arguments(words)
+    arguments.check()
+    settings.pinned_budget()
+    # The gateway checks keys, so they need not stand on an engine's command line, where other users can read them.
+    keys = [*api_keys, *arguments.values("api-key")] or os.environ.get("VLLM_API_KEY", "").split()
+    if not all(keys):
+        raise InputError("An API key is empty. Give a key, or leave --api-key out.")
+    # JSON cannot carry bytes that are not text.
+    text = {
+        name: value for name, value in os.environ.items() if not any("\udc80" <= c <= "\udcff" for c in name + value)
+    }
+    return Warm(
+        **options,
+        name="",
+        image="",
+        arguments=arguments.without("api-key"),
+        api_keys=keys,
+        gpus=gpus.usable_gpus(),
+        timeout=timeout,
+        environment={name: value for name, value in text.items() if name != "VLLM_API_KEY"},
+        folder=os.getcwd(),
+        python=sys.executable,
+    )
+
+
+def only_model(store: Store) -> str:
+    headers = removal.headers(store)
+    models = {n.image: n.name for n in store.names() if n.image in headers and headers[n.image].kind != "engine"}
+    if not models:
+        raise NotFoundError("The store holds no model. Name one: a folder, a file or a Hugging Face id.")
+    if len(models) > 1:
+        raise InputError(f"The store holds several models. Name one of {', '.join(sorted(models.values()))}.")
+    return models.popitem()[1]
+
+
+@contextlib.contextmanager
+def send(store: Store, warm: Warm) -> Iterator[tuple[Report, client.Connection]]:
+    """Returns once the engines are ready. After Ctrl-C it waits for the agent to undo what it began."""
+    store.create()
+    for last_try in (False, True):
+        with client.connect_or_start(store.root) as connection:
+            heard: list[str] = []
+
+            def show(text: str, heard: list[str] = heard) -> None:
+                heard.append(text)
+                terminal.note(text)
+
+            try:
+                try:
+                    report = connection.ask(warm, Report, show)
+                except client.AgentGone:
+                    if heard or last_try:
+                        raise
+                    continue  # An idle agent was exiting just as the request came.
+                yield report, connection
+                return
+            except KeyboardInterrupt:
+                with contextlib.suppress(OSError):
+                    connection.socket.shutdown(socket.SHUT_WR)
+                    while connection.socket.recv(1 << 16):
+                        pass
+                raise

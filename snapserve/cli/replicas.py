@@ -1,0 +1,214 @@
+"""Commands on replicas: warm, ps, scale, logs and stop."""
+
+import collections
+import contextlib
+import signal
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from snapserve import settings
+from snapserve.cli import terminal
+from snapserve.cli.terminal import json_option, print_json, print_table, timeout_option
+from snapserve.errors import NotFoundError
+from snapserve.fleet import channel, client
+from snapserve.fleet.messages import Done, Event, ListReplicas, Report, Scale, Stop
+from snapserve.units import count
+
+_PHASES = ("engine image", "imports", "weights", "warm-up", "canary")
+_EXIT_SECONDS = 30
+
+
+@click.command(cls=terminal.WithVllmArguments)
+@click.argument("model", required=False)
+@click.option("--replicas", type=click.IntRange(0), help="How many in all. By default 1, or as many as are running.")
+@click.option("--name", help="The deployment's name, which is also the served model name. By default MODEL.")
+@click.option("--share-gpu", is_flag=True, help="Put several replicas on a GPU, mapping one copy of the weights.")
+@click.option("--host", help="The gateway's address.  [default: 127.0.0.1]")
+@click.option("--port", type=click.IntRange(0, 65535), help="The gateway's port; 0 picks a free one.  [default: 8000]")
+@click.option("--api-key", "api_keys", multiple=True, help="A key that clients must send. Also VLLM_API_KEY.")
+@timeout_option
+@click.option("--foreground", is_flag=True, help="Keep running, and stop the deployment on Ctrl-C or SIGTERM.")
+@json_option
+def warm(
+    model: str | None,
+    replicas: int | None,
+    name: str | None,
+    share_gpu: bool,
+    host: str | None,
+    port: int | None,
+    api_keys: tuple[str, ...],
+    timeout: float,
+    foreground: bool,
+    as_json: bool,
+    arguments: list[str],
+) -> None:
+    """Start vLLM replicas of a model behind one OpenAI-compatible URL.
+
+    MODEL is a folder, a file, a Hugging Face id or an image, and may be left out when the store holds one model.
+    """
+    from snapserve.cli import launch
+    from snapserve.snapshot import source
+    from snapserve.snapshot.store import Store, check_name
+
+    started, store = time.monotonic(), Store()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    options = {"replicas": replicas, "share_gpu": share_gpu, "host": host, "port": port, "attached": foreground}
+    request = launch.request(arguments, timeout, api_keys, **options)
+    model = model or launch.only_model(store)
+    request.name = name or model.rstrip("/") or model
+    check_name(request.name)
+    with source.current(store, model, terminal.watch_snapshot) as image:
+        request.image, snapshot_seconds = image.id, time.monotonic() - started
+        ready = False
+        try:
+            with launch.send(store, request) as (report, connection):
+                _print_report(report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json)
+                ready = True
+                while foreground and isinstance(event := connection.receive(), Event):
+                    terminal.note(event.text)
+        except KeyboardInterrupt:
+            if not (ready and foreground):
+                raise
+
+
+def _print_report(report: Report, seconds: dict[str, float], as_json: bool) -> None:
+    if as_json:
+        facts = {"url": report.url, "deployment": report.deployment, "models": report.models}
+        return print_json(
+            facts | {"replicas": report.replicas, "seconds": {k: round(v, 3) for k, v in seconds.items()}}
+        )
+    summary = f"{count(len(report.replicas), 'replica')} of {report.deployment} ready after {seconds['total']:.1f} s"
+    terminal.note(
+        f"\n{summary}"
+        + (f", of which the snapshot took {seconds['snapshot']:.1f} s." if "snapshot" in seconds else ".")
+    )
+    if phases := [phase for phase in _PHASES if any(phase in replica.phases for replica in report.replicas)]:
+        table = [["REPLICA", *(phase.upper() for phase in phases), "FROM"]]
+        for replica in report.replicas:
+            times = [f"{replica.phases[phase]:.1f} s" if phase in replica.phases else "-" for phase in phases]
+            table.append([replica.id, *times, replica.weights or "-"])
+        print_table(table, err=True)
+    terminal.note(f'\nAsk for the model "{report.models[0]}" at:')
+    click.echo(report.url)
+
+
+def _list() -> Report:
+    if connection := client.connect(settings.home()):
+        with connection, contextlib.suppress(client.AgentGone):
+            return connection.ask(ListReplicas(), Report)
+    return Report(url=None, deployment=None, replicas=[])
+
+
+def _connect() -> client.Connection:
+    connection = client.connect(settings.home())
+    if connection is None:
+        raise NotFoundError("No deployment is running. Start one with `snapserve warm`.")
+    return connection
+
+
+@click.command()
+@json_option
+def ps(as_json: bool) -> None:
+    """List the replicas."""
+    report = _list()
+    if as_json:
+        return print_json(report.replicas)
+    table: list[list[object]] = [["REPLICA", "DEPLOYMENT", "STATE", "IMAGE", "GPUS", "PID", "RUNNING", "RESTARTS"]]
+    for r in report.replicas:
+        gpus = ",".join(gpu[:12] for gpu in r.gpus) or "cpu"
+        table.append([r.id, r.deployment, r.state, r.image[:12], gpus, r.pid or "-", r.running, r.restarts])
+    print_table(table)
+    for replica in report.replicas:
+        if replica.error:
+            terminal.note(replica.error)
+    if report.url:
+        terminal.note(f"Gateway: {report.url}")
+
+
+@click.command(options_metavar="[OPTIONS] [NAME]")
+@click.argument("words", nargs=-1, required=True, metavar="N")
+@timeout_option
+@json_option
+def scale(words: tuple[str, ...], timeout: float, as_json: bool) -> None:
+    """Set a deployment's number of replicas.
+
+    NAME may be left out when there is one deployment.
+    """
+    if len(words) > 2 or not words[-1].isdecimal():
+        raise click.UsageError("Give a deployment's name, if there are several, and then a number of replicas.")
+    request = Scale(name=words[0] if len(words) == 2 else None, replicas=int(words[-1]), timeout=timeout)
+    started = time.monotonic()
+    with _connect() as connection:
+        report = connection.ask(request, Report, terminal.note)
+    _print_report(report, {"total": time.monotonic() - started}, as_json)
+
+
+@click.command()
+@click.argument("replica", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
+@click.option("-n", "--lines", type=click.IntRange(0), help="Start this many lines from the end of each log.")
+def logs(replica: str | None, follow: bool, lines: int | None) -> None:
+    """Print a replica's log, or those of all.
+
+    Logs outlast their replicas. REPLICA may also be `agent`, for the node agent's own log.
+    """
+    stored = {path.stem: path for path in sorted(channel.log_file(settings.home(), "agent").parent.glob("*.log"))}
+    wanted = [replica] if replica else [each.id for each in _list().replicas] or [n for n in stored if n != "agent"]
+    if not (paths := {name: stored[name] for name in wanted if name in stored}):
+        raise NotFoundError(f"There is no log of {replica or 'any replica'}. Logs here: {', '.join(stored) or 'none'}.")
+    printed = {name: _print_lines(path, 0, name if len(paths) > 1 else "", lines) for name, path in paths.items()}
+    while follow:
+        time.sleep(0.2)
+        printed = {
+            name: _print_lines(path, printed[name], name if len(paths) > 1 else "") for name, path in paths.items()
+        }
+
+
+def _print_lines(path: Path, start: int, label: str, last: int | None = None) -> int:
+    """Print the whole lines from `start` on, and return where they end."""
+    with path.open("rb") as log:
+        log.seek(start if start <= path.stat().st_size else 0)
+        end, shown = log.tell(), collections.deque[bytes](maxlen=last)
+        for line in log:
+            if line.endswith(b"\n"):
+                end += len(line)
+                shown.append(line)
+    sys.stdout.buffer.writelines((f"{label} | ".encode() if label else b"") + line for line in shown)
+    sys.stdout.buffer.flush()
+    return end
+
+
+@click.command()
+@click.argument("name", required=False)
+@json_option
+def stop(name: str | None, as_json: bool) -> None:
+    """Stop a deployment, or all of them.
+
+    Running requests get 30 seconds to finish. The node agent exits with the last deployment.
+    """
+    stopped: list[str] = []
+    if connection := _connect() if name else client.connect(settings.home()):
+        with connection:
+            agent = channel.peer(connection.socket)[0]
+            done = connection.ask(Stop(name=name), Done)
+        stopped = done.stopped
+        if done.agent_exits:
+            _wait_for_exit(agent)
+    if as_json:
+        return print_json({"stopped": stopped})
+    click.echo(f"Stopped {', '.join(stopped)}." if stopped else "Nothing is running.")
+
+
+def _wait_for_exit(pid: int) -> None:
+    import psutil
+
+    deadline = time.monotonic() + _EXIT_SECONDS
+    with contextlib.suppress(psutil.Error):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+COMMANDS = (warm, ps, scale, logs, stop)

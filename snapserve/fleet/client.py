@@ -1,0 +1,111 @@
+"""Talking to the node agent, and starting it."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self, TypeVar
+
+from snapserve.errors import SnapserveError, error_for
+from snapserve.fleet import channel
+from snapserve.fleet.messages import Event, Failure, Message
+
+Reply = TypeVar("Reply")
+_START_SECONDS = 60
+
+
+class AgentGone(SnapserveError):
+    pass
+
+
+class Connection:
+    """Carries one request."""
+
+    def __init__(self, connection: socket.socket, home: Path) -> None:
+        self.socket, self._home = connection, home
+        self._buffer = bytearray()
+        self.descriptors: list[int] = []
+        """Those received so far. They are closed with the connection."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+        self.socket.close()
+
+    def ask(self, request: Message, expected: type[Reply], on_event: Callable[[str], object] = str) -> Reply:
+        try:
+            self.socket.sendall(channel.encode(request))
+            while isinstance(message := self.receive(), Event):
+                on_event(message.text)
+        except ConnectionError:
+            raise self._gone() from None
+        if isinstance(message, Failure):
+            raise error_for(message.exit_code, message.message)
+        if not isinstance(message, expected):
+            raise SnapserveError(f"The node agent answered with {type(message).__name__}. Restart it.")
+        return message
+
+    def receive(self) -> Message:
+        while (message := channel.take_message(self._buffer)) is None:
+            data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, 1, socket.MSG_CMSG_CLOEXEC)
+            self.descriptors += descriptors
+            if not data:
+                raise self._gone()
+            self._buffer += data
+        return message
+
+    def _gone(self) -> AgentGone:
+        return AgentGone(f"The node agent went away. Its log is {channel.log_file(self._home, 'agent')}.")
+
+
+def connect(home: Path) -> Connection | None:
+    """None if no agent runs."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with channel.socket_path(home) as path:
+            connection.connect(path)
+    except (FileNotFoundError, ConnectionRefusedError):
+        connection.close()
+        return None
+    if channel.peer(connection)[1] != os.getuid():
+        connection.close()
+        raise SnapserveError(
+            f"The node agent of {home} belongs to another user. Set SNAPSERVE_HOME to your own folder."
+        )
+    return Connection(connection, home)
+
+
+def connect_or_start(home: Path) -> Connection:
+    log = channel.log_file(home, "agent")
+    deadline = time.monotonic() + _START_SECONDS
+    agent = None
+    while (connection := connect(home)) is None:
+        # An agent exits with 0 when another holds the lock. That one may be about to exit, so try again.
+        if agent is None or agent.poll() == 0:
+            agent = _start(home, log)
+        if agent.returncode or time.monotonic() > deadline:
+            raise SnapserveError(f"The node agent did not start. Its log is {log}.")
+        time.sleep(0.02)
+    return connection
+
+
+def _start(home: Path, log: Path) -> subprocess.Popen[bytes]:
+    channel.run_folder(home).mkdir(parents=True, exist_ok=True, mode=0o700)
+    log.parent.mkdir(exist_ok=True)
+    # Each request names the GPUs it may use, so the agent must see them all.
+    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "snapserve.fleet.daemon", str(home)],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
+        )

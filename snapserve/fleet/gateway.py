@@ -1,0 +1,205 @@
+"""The gateway: one OpenAI-compatible address for every deployment on the host."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator
+
+import aiohttp
+from aiohttp import web
+
+from snapserve.errors import InputError
+from snapserve.fleet import relay, routing
+from snapserve.fleet.deployment import Deployment
+from snapserve.fleet.replica import Replica
+from snapserve.units import MIB
+
+_LARGEST_BODY = 256 * MIB
+_ADAPTER_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+_FOR_EVERY_REPLICA = (*_ADAPTER_ROUTES, "/reset_prefix_cache", "/start_profile", "/stop_profile")
+_WITHOUT_KEY = ("/version", "/ping", "/docs", "/openapi.json")
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, kind: str, message: str) -> None:
+        error = {"message": message, "type": kind, "param": None, "code": status}
+        self.response = web.json_response(
+            {"error": error}, status=status, headers={"Retry-After": "5"} if status == 503 else {}
+        )
+
+
+class Gateway:
+    def __init__(self, deployments: Callable[[], list[Deployment]]) -> None:
+        self._deployments = deployments
+        self._turns = itertools.count()
+        self._runner: web.AppRunner | None = None
+        self.address: tuple[str, int] | None = None
+
+    @property
+    def url(self) -> str | None:
+        if self.address is None:
+            return None
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address[0], self.address[0])
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.address[1]}/v1"
+
+    async def listen(self, host: str | None, port: int | None) -> None:
+        if self.address:
+            if host not in (None, self.address[0]) or port not in (None, 0, self.address[1]):
+                raise InputError(
+                    f"The gateway already listens on {self.address[0]}:{self.address[1]}, for all deployments. "
+                    "Leave out --host and --port, or run `snapserve stop` first."
+                )
+            return
+        host, port = host or "127.0.0.1", 8000 if port is None else port
+        app = web.Application(client_max_size=_LARGEST_BODY)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, host, port, backlog=2048).start()
+        except OSError as error:
+            await runner.cleanup()
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise InputError(
+                f"The gateway cannot listen on {host}:{port}: {cause}. Choose another --port or --host."
+            ) from None
+        self._runner, self.address = runner, (host, runner.addresses[0][1])
+
+    async def close(self) -> None:
+        runner, self._runner, self.address = self._runner, None, None
+        if runner:
+            await runner.cleanup()
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        try:
+            if request.path in ("/health", "/ready"):
+                return self._readiness(request)
+            if request.path == "/metrics":
+                return await self._metrics()
+            allowed = self._allowed(request)
+            if request.path == "/v1/models" and request.method == "GET":
+                return await self._models(allowed)
+            body = await request.read()
+            model, continues = routing.read_body(body, request.content_type)
+            chosen = self._choose(request, allowed, model or request.query.get("model"))
+            if request.path in _FOR_EVERY_REPLICA and request.method == "POST":
+                return await self._ask_all(request, body, chosen[0])
+            return await self._ask_one(request, body, chosen, continues or request.path.startswith("/v1/responses/"))
+        except _Refusal as refusal:
+            return refusal.response
+
+    def _readiness(self, request: web.Request) -> web.Response:
+        """/health: the gateway is alive. /ready: every deployment that should have a replica has one serving."""
+        model = request.query.get("model")
+        asked = [d for d in self._deployments() if (model in d.models if model else d.shared.wanted)]
+        ready = request.path == "/health" or (bool(asked) and all(deployment.serving for deployment in asked))
+        return web.Response(status=200 if ready else 503)
+
+    def _allowed(self, request: web.Request) -> list[Deployment]:
+        deployments = self._deployments()
+        if request.method == "OPTIONS" or request.path in _WITHOUT_KEY:
+            return deployments
+        authorization = request.headers.get("Authorization", "")
+        allowed = [
+            deployment for deployment in deployments if routing.opens(deployment.request.api_keys, authorization)
+        ]
+        if deployments and not allowed:
+            raise _unauthorized()
+        return allowed
+
+    def _choose(self, request: web.Request, allowed: list[Deployment], model: str | None) -> list[Deployment]:
+        served = ", ".join(sorted(name for deployment in allowed for name in deployment.models))
+        if model is None:
+            stored = request.path.startswith("/v1/responses/")
+            if len(allowed) > 1 and request.method == "POST" and not stored and request.path not in _WITHOUT_KEY:
+                raise _Refusal(400, "BadRequestError", f"Say which model is meant, in `model`: one of {served}.")
+            return allowed
+        if chosen := [deployment for deployment in allowed if model in deployment.models]:
+            return chosen[:1]
+        if any(model in deployment.models for deployment in self._deployments()):
+            raise _unauthorized()
+        raise _Refusal(404, "NotFoundError", f"The model `{model}` does not exist. Served here: {served}.")
+
+    async def _ask_one(
+        self, request: web.Request, body: bytes, deployments: list[Deployment], stored: bool
+    ) -> web.StreamResponse:
+        """A `stored` response lives in one replica, so a 404 moves on to the next."""
+        replicas = routing.by_load([replica for d in deployments for replica in d.serving], next(self._turns))
+        for replica in replicas:
+            with contextlib.suppress(relay.NoAnswer), _counted(replica):
+                if request.headers.get("Upgrade", "").lower() == "websocket":
+                    return await relay.join_websockets(replica.session, request)
+                answer = await relay.send(replica.session, request, body)
+                if not (stored and answer.status == 404 and replica is not replicas[-1]):
+                    return await relay.pass_back(request, answer, replica.id)
+                answer.release()
+        raise _no_replica(deployments)
+
+    async def _ask_all(self, request: web.Request, body: bytes, deployment: Deployment) -> web.StreamResponse:
+        async def ask(replica: Replica) -> web.Response | None:
+            with contextlib.suppress(relay.NoAnswer, aiohttp.ClientError), _counted(replica):
+                answer = await relay.send(replica.session, request, body)
+                response = web.Response(
+                    status=answer.status, body=await answer.read(), content_type=answer.content_type
+                )
+                await replica.refresh_models()
+                return response
+            return None
+
+        async def ask_and_record() -> web.Response:
+            responses = [r for r in await asyncio.gather(*map(ask, deployment.serving)) if r is not None]
+            if not responses:
+                return _no_replica([deployment]).response
+            worst = max(responses, key=lambda response: response.status)
+            if worst.status == 200 and request.path in _ADAPTER_ROUTES:
+                deployment.shared.adapters.append((request.path, body))
+            return worst
+
+        # Replicas must not be left disagreeing because the client went away.
+        return await asyncio.shield(ask_and_record())
+
+    async def _models(self, deployments: list[Deployment]) -> web.Response:
+        models = []
+        for deployment in deployments:
+            listed = [
+                {"id": name, "object": "model", "created": 0, "owned_by": "vllm"} for name in sorted(deployment.models)
+            ]
+            for replica in deployment.serving[:1]:
+                if answer := await _get(replica, "/v1/models", deployment.shared.headers):
+                    listed = json.loads(answer)["data"]
+            models += listed
+        return web.json_response({"object": "list", "data": models})
+
+    async def _metrics(self) -> web.Response:
+        replicas = [replica for deployment in self._deployments() for replica in deployment.serving]
+        pages = await asyncio.gather(*(_get(replica, "/metrics", {}) for replica in replicas))
+        return web.Response(text=routing.merge_metrics(zip((replica.id for replica in replicas), pages, strict=True)))
+
+
+async def _get(replica: Replica, route: str, headers: dict[str, str]) -> str:
+    """Empty if the replica does not answer."""
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        if replica.session and not replica.session.closed:
+            async with replica.session.get(route, headers=headers, timeout=aiohttp.ClientTimeout(10)) as answer:
+                return await answer.text() if answer.ok else ""
+    return ""
+
+
+@contextlib.contextmanager
+def _counted(replica: Replica) -> Iterator[None]:
+    replica.running += 1
+    try:
+        yield
+    finally:
+        replica.running -= 1
+
+
+def _unauthorized() -> _Refusal:
+    return _Refusal(401, "AuthenticationError", "The API key is missing or wrong.")
+
+
+def _no_replica(deployments: list[Deployment]) -> _Refusal:
+    names = ", ".join(deployment.name for deployment in deployments) or "any model"
+    return _Refusal(503, "ServiceUnavailableError", f"No replica of {names} is serving now.")

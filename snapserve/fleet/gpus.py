@@ -1,0 +1,36 @@
+"""Finding out which GPUs replicas can use, without creating a CUDA context."""
+
+import importlib.metadata
+import os
+
+from snapserve.errors import InputError
+
+
+def usable_gpus() -> list[str]:
+    """The UUIDs that CUDA_VISIBLE_DEVICES allows. None where torch is a CPU build or there is no driver."""
+    try:
+        importlib.metadata.version("vllm")
+        cpu_build = importlib.metadata.version("torch").endswith("+cpu")
+    except importlib.metadata.PackageNotFoundError:
+        raise InputError(
+            "Replicas need vLLM, which is not installed. Install snapserve with its `vllm` extra."
+        ) from None
+    if cpu_build or not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")):
+        return []
+    from snapserve.memory.driver import visible_gpus
+
+    if not visible_gpus():
+        raise InputError("This vLLM needs a GPU, and CUDA sees none. Check the driver and CUDA_VISIBLE_DEVICES.")
+    return [gpu.uuid for gpu in visible_gpus()]
+
+
+def memory(gpus: list[str]) -> dict[str, tuple[int, int]]:
+    """Each GPU's free and total bytes."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        found = {gpu: pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu)) for gpu in gpus}
+        return {gpu: (int(info.free), int(info.total)) for gpu, info in found.items()}
+    finally:
+        pynvml.nvmlShutdown()

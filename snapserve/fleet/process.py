@@ -1,0 +1,118 @@
+"""An engine's processes, and making sure that nothing of them outlives their replica or their agent."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import psutil
+
+_GRACE_SECONDS = 10
+_LONGEST_FOLDER = 64  # vLLM adds a 37-byte name, and a socket's path has 107 bytes.
+# Runs in the engine's process group, so that id is never reused under us. Its input ends when the agent dies.
+_TETHER = 'trap "" TERM; read -r _; kill -TERM 0; sleep 5; rm -rf -- "$1"; kill -KILL 0'
+
+
+class EngineProcess:
+    def __init__(
+        self, command: Callable[[Path], list[str]], environment: Mapping[str, str], folder: str, log: Path
+    ) -> None:
+        """`command` is given the socket on which the engine must serve."""
+        short = len(tempfile.gettempdir()) < _LONGEST_FOLDER - 20
+        self._scratch = Path(tempfile.mkdtemp(prefix="snapserve-", dir=None if short else "/tmp"))
+        self.socket = self._scratch / "http"
+        self._log = log
+        self._segments: set[str] = set()
+        self._older_segments = {str(path) for path in Path("/dev/shm").glob("*")}
+        try:
+            with log.open("ab") as output:
+                self._log_start = output.tell()
+                self._engine = subprocess.Popen(
+                    command(self.socket),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    cwd=folder if os.path.isdir(folder) else "/",
+                    env=_with_scratch(environment, self._scratch),
+                    process_group=0,
+                )
+        except BaseException:
+            self._scratch.rmdir()
+            raise
+        self.pid = self._engine.pid
+        self._tether = subprocess.Popen(
+            ["/bin/sh", "-c", _TETHER, "snapserve-tether", self._scratch], stdin=subprocess.PIPE, process_group=self.pid
+        )
+
+    def exit_reason(self) -> str | None:
+        """None while it runs."""
+        code = self._engine.poll()
+        if code is None:
+            return None
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+    def last_errors(self) -> str:
+        """The end of this run's log, from its root cause if that can be told."""
+        with self._log.open("rb") as log:
+            log.seek(max(self._log_start, self._log.stat().st_size - (1 << 18)))
+            lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+        errors = [line for line in lines if "Error: " in line or "error: " in line if "WARNING" not in line]
+        return "\n".join(f"  {line}" for line in (errors[-6:] or lines[-10:]))
+
+    def note_shared_memory(self) -> None:
+        """Remember the engine's named segments, which it cannot remove itself if it is killed."""
+        for process in self._members():
+            self._segments |= _mapped_segments(process.pid) - self._older_segments
+
+    async def stop(self) -> None:
+        self.note_shared_memory()
+        self._engine.terminate()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GRACE_SECONDS):
+                while self.exit_reason() is None:
+                    await asyncio.sleep(0.05)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        # GPU memory is free only once every process is gone. One stuck in the driver must not hang the agent.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(6 * _GRACE_SECONDS):
+                while self._engine.poll() is None or self._tether.poll() is None or self._members():
+                    await asyncio.sleep(0.05)
+        if self._tether.stdin:
+            self._tether.stdin.close()
+        if left := {segment for segment in self._segments if os.path.exists(segment)}:
+            for segment in left.difference(*map(_mapped_segments, psutil.pids())):
+                Path(segment).unlink(missing_ok=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _members(self) -> list[psutil.Process]:
+        members = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getpgid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    members.append(process)
+        return members
+
+
+def _with_scratch(environment: Mapping[str, str], scratch: Path) -> dict[str, str]:
+    """The engine's sockets and temporary files go with it. Compilers' caches stay where they would be."""
+    temporary, user = environment.get("TMPDIR") or "/tmp", environment.get("USER") or str(os.getuid())
+    caches = {
+        "TORCHINDUCTOR_CACHE_DIR": f"{temporary}/torchinductor_{user}",
+        "CUTE_DSL_CACHE_DIR": f"{temporary}/{user}/cutlass_python_cache",
+    }
+    return {**caches, **environment, "TMPDIR": str(scratch), "VLLM_RPC_BASE_PATH": str(scratch)}
+
+
+def _mapped_segments(pid: int) -> set[str]:
+    """Shared-memory segments that a process has mapped for writing. A model kept in /dev/shm is not one."""
+    try:
+        rows = [line.split(None, 5) for line in Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines()]
+    except OSError:
+        return set()
+    return {row[5] for row in rows if row[1] == "rw-s" and len(row) == 6 and os.path.dirname(row[5]) == "/dev/shm"}

@@ -1,0 +1,82 @@
+"""The agent's side of one engine's workers: what they have reported, and the arenas held for them."""
+
+import asyncio
+import contextlib
+import time
+
+from snapserve.errors import SnapserveError
+from snapserve.fleet.arenas import ArenaKey, Arenas
+from snapserve.fleet.messages import (
+    TARGET,
+    AttachArena,
+    CountArenas,
+    Done,
+    DropArena,
+    FromWorker,
+    Loaded,
+    Loading,
+    Saved,
+)
+
+Slot = tuple[str, str]
+"""A role and a part."""
+
+
+class Workers:
+    def __init__(self, arenas: Arenas) -> None:
+        self._arenas = arenas
+        self.held: dict[Slot, ArenaKey] = {}
+        self.loaded: dict[Slot, Loaded] = {}
+        self.saved: dict[Slot, Saved] = {}
+        self.loading_since: float | None = None
+        self.loaded_at: float | None = None
+
+    @property
+    def targets(self) -> list[Loaded]:
+        return [report for report in self.loaded.values() if report.role == TARGET]
+
+    @property
+    def all_loaded(self) -> bool:
+        return bool(self.targets) and len(self.targets) == self.targets[0].ranks
+
+    @property
+    def saving(self) -> bool:
+        return any(report.saving and slot not in self.saved for slot, report in self.loaded.items())
+
+    def forget_reports(self) -> None:
+        self.loaded, self.saved, self.loading_since, self.loaded_at = {}, {}, None, None
+
+    async def hold(self, slot: Slot, key: ArenaKey) -> None:
+        if self.held.get(slot) != key:
+            await self.drop(slot)
+            self.held[slot] = key
+            self._arenas.hold(key)
+
+    async def drop(self, *slots: Slot) -> None:
+        await asyncio.gather(*(self._arenas.release(self.held.pop(slot)) for slot in slots if slot in self.held))
+
+    async def answer(self, message: FromWorker) -> tuple[Done, int | None]:
+        """The reply, and a descriptor to send with it."""
+        slot = message.role, message.part
+        match message:
+            case CountArenas():
+                size = 0
+                for key in [key for key in self.held.values() if key.gpu == message.gpu]:
+                    # A failed fill takes no memory. The worker hears of it when it asks for that arena.
+                    with contextlib.suppress(SnapserveError, KeyError):
+                        size += (await self._arenas.filled(key)).size
+                return Done(size=size), None
+            case AttachArena():
+                key = ArenaKey(message.image, message.part, message.gpu)
+                await self.hold(slot, key)
+                filled = await self._arenas.filled(key)
+                return Done(size=filled.size), filled.arena.share()
+            case DropArena():
+                await self.drop(slot)
+            case Loading():
+                self.loading_since = self.loading_since or time.monotonic()
+            case Loaded():
+                self.loaded[slot], self.loaded_at = message, time.monotonic()
+            case Saved():
+                self.saved[slot] = message
+        return Done(), None

@@ -1,0 +1,1 @@
+"""Host and CUDA memory behind one interface. Nothing here knows about images."""

@@ -1,0 +1,135 @@
+"""CUDA memory."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snapserve.errors import InputError
+from snapserve.memory import kernel, windows
+from snapserve.memory.device import CHECKSUM, Digests, Extents, Numbers, Progress, no_progress
+from snapserve.memory.driver import Gpu, call, cu, visible_gpus
+from snapserve.memory.pages import Mapping
+from snapserve.memory.threads import core_count, share_out
+from snapserve.memory.vmm import CudaArena
+from snapserve.units import MIB
+
+WINDOW = 2 * MIB
+SLOTS_PER_READER = 2
+FEWEST_READERS = 8
+_WARPS_PER_BLOCK = 4
+
+
+class CudaDevice:
+    """One GPU, through its primary context, which is also torch's. Work runs on streams of its own."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._context = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, gpu.ordinal))
+        with self.current():
+            self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            # The bytes are kept because a lazily loaded module may still refer to them.
+            self._code = np.frombuffer(kernel.machine_code(gpu.capability), np.uint8)
+            module = call(cu.cuModuleLoadData, self._code.ctypes.data)
+            self._kernel = call(cu.cuModuleGetFunction, module, b"xxh3_128")
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        call(cu.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def pinned(self, memory: Mapping) -> Iterator[None]:
+        """Page-lock host memory for every GPU."""
+        memory.advise(mmap.MADV_DONTFORK)
+        with self.current():
+            call(cu.cuMemHostRegister, memory.address, memory.size, cu.CU_MEMHOSTREGISTER_PORTABLE)
+        try:
+            yield
+        finally:
+            with self.current():
+                call(cu.cuMemHostUnregister, memory.address)
+
+    def fill(self, extents: Extents, progress: Progress = no_progress) -> None:
+        """Each reader fills one slot of a pinned ring while the GPU drains its other slots."""
+        reads, writes = windows.staged(extents, WINDOW)
+        readers = min(max(core_count(), FEWEST_READERS), len(reads))
+        ring = Mapping(readers * SLOTS_PER_READER * WINDOW)
+        shares = iter(range(ring.address, ring.address + ring.size, SLOTS_PER_READER * WINDOW))
+
+        def work(numbers: Iterator[int]) -> None:
+            share = next(shares)
+            with self.current(), contextlib.ExitStack() as undo:
+                events = [self._event(undo) for _ in range(SLOTS_PER_READER)]
+                undo.callback(call, cu.cuStreamSynchronize, self._stream)
+                for turn, number in enumerate(numbers):
+                    slot, drained = share + turn % SLOTS_PER_READER * WINDOW, events[turn % SLOTS_PER_READER]
+                    call(cu.cuEventSynchronize, drained)
+                    for at, size, file, offset in reads[number]:
+                        extents.files[file].read(offset, slot + at, size)
+                    for at, size, address in writes[number]:
+                        call(cu.cuMemcpyHtoDAsync, address, slot + at, size, self._stream)
+                        progress(size)
+                    call(cu.cuEventRecord, drained, self._stream)
+
+        with contextlib.closing(ring), self.pinned(ring):
+            share_out(len(reads), readers, work)
+
+    def _event(self, undo: contextlib.ExitStack) -> Any:
+        event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        undo.callback(call, cu.cuEventDestroy, event)
+        return event
+
+    def write(self, address: int, host_address: int, size: int) -> None:
+        """Copy from the host. From pinned memory this runs at the speed of the link."""
+        with self.current():
+            call(cu.cuMemcpyHtoDAsync, address, host_address, size, self._stream)
+            call(cu.cuStreamSynchronize, self._stream)
+
+    def read(self, address: int, out: NDArray[np.uint8]) -> None:
+        with self.current():
+            call(cu.cuMemcpyDtoHAsync, out.ctypes.data, address, out.nbytes, self._stream)
+            call(cu.cuStreamSynchronize, self._stream)
+
+    def checksums(self, addresses: Numbers, sizes: Numbers) -> Digests:
+        table = np.stack([addresses, sizes], axis=1).astype(np.int64).view(np.uint8).reshape(-1)
+        if count := len(addresses):
+            with self.current():
+                on_gpu = int(call(cu.cuMemAlloc, table.nbytes))
+                try:
+                    self.write(on_gpu, table.ctypes.data, table.nbytes)
+                    grid, block = (-(-count // _WARPS_PER_BLOCK), 1, 1), (32 * _WARPS_PER_BLOCK, 1, 1)
+                    arguments = ((on_gpu, count), (ctypes.c_void_p, ctypes.c_uint64))
+                    call(cu.cuLaunchKernel, self._kernel, *grid, *block, 0, self._stream, arguments, 0)
+                    self.read(on_gpu, table)
+                finally:
+                    cu.cuMemFree(on_gpu)
+        return table.view(CHECKSUM)
+
+    def create_arena(self, size: int) -> CudaArena:
+        return CudaArena(self.gpu.ordinal, self.current, size, None)
+
+    def map_arena(self, descriptor: int, size: int) -> CudaArena:
+        return CudaArena(self.gpu.ordinal, self.current, size, descriptor)
+
+
+_opening = threading.Lock()
+_open = functools.cache(CudaDevice)
+
+
+def cuda_device(which: int | str) -> CudaDevice:
+    """The GPU with this ordinal or UUID."""
+    for gpu in visible_gpus():
+        if which in (gpu.ordinal, gpu.uuid):
+            with _opening:
+                return _open(gpu)
+    raise InputError(f"This process sees no GPU {which}. Check the driver and CUDA_VISIBLE_DEVICES.")

@@ -1,0 +1,63 @@
+"""The interface that host memory and CUDA memory share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snapserve.memory.files import DataFile
+
+Numbers = NDArray[np.int64]
+Digests = NDArray[np.bytes_]
+Progress = Callable[[int], object]
+"""Called, from any thread, with the number of bytes just done."""
+
+CHECKSUM = np.dtype("S16")
+
+
+def no_progress(done: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Extents:
+    """Byte ranges of files, and where in memory each belongs. Each starts on a page of its file."""
+
+    files: list[DataFile]
+    file: Numbers
+    offset: Numbers
+    size: Numbers
+    address: Numbers
+
+
+class Arena(Protocol):
+    """One allocation that another process can map through a file descriptor."""
+
+    @property
+    def address(self) -> int: ...
+
+    def share(self) -> int:
+        """Return a new descriptor, which the caller closes. Nothing may write to the arena afterwards."""
+
+    def close(self) -> None:
+        """Unmap it here. The memory lives on while another process maps it."""
+
+
+class Device(Protocol):
+    """Each call is complete when it returns, and may come from any thread."""
+
+    def fill(self, extents: Extents, progress: Progress = no_progress) -> None:
+        """Copy file ranges to their addresses. Bytes that cannot be read are left for the checksum to find."""
+
+    def checksums(self, addresses: Numbers, sizes: Numbers) -> Digests:
+        """The XXH3-128 of each range, computed where it lies."""
+
+    def read(self, address: int, out: NDArray[np.uint8]) -> None:
+        """Copy from this device's memory to the host."""
+
+    def create_arena(self, size: int) -> Arena: ...
+
+    def map_arena(self, descriptor: int, size: int) -> Arena:
+        """Map another process's arena so that this process cannot change what others see."""

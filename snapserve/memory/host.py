@@ -1,0 +1,108 @@
+"""Host memory."""
+
+import ctypes
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+import xxhash
+from numpy.typing import NDArray
+
+from snapserve.memory import windows
+from snapserve.memory.device import CHECKSUM, Digests, Extents, Numbers, Progress, no_progress
+from snapserve.memory.pages import Mapping, round_up, view
+from snapserve.memory.threads import core_count, share_out
+from snapserve.units import MIB
+
+_WINDOW = 4 * MIB
+_FEWEST_READERS = 8  # A disk needs several requests in flight, however few cores there are.
+_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+class HostArena:
+    """A memfd, which has no name to leave behind and does not count against /dev/shm."""
+
+    def __init__(self, size: int) -> None:
+        self._descriptor = os.memfd_create("snapserve-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._size = round_up(max(size, 1))
+        os.ftruncate(self._descriptor, self._size)
+        self._mapping = Mapping(self._size, self._descriptor, shared=True)
+        self._sealed = False
+
+    @property
+    def address(self) -> int:
+        return self._mapping.address
+
+    def share(self) -> int:
+        if not self._sealed:
+            # The kernel seals a file only once no mapping can write to it.
+            self._mapping.close()
+            fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, _SEALS)
+            self._mapping = Mapping(self._size, self._descriptor, writable=False)
+            self._sealed = True
+        return os.dup(self._descriptor)
+
+    def close(self) -> None:
+        self._mapping.close()
+        os.close(self._descriptor)
+
+
+class MappedHostArena:
+    """A copy-on-write view: a stray write changes this process's copy alone."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._mapping = Mapping(size, descriptor)
+        self.address = self._mapping.address
+
+    def share(self) -> int:
+        raise TypeError("only the process that created an arena shares it")
+
+    def close(self) -> None:
+        self._mapping.close()
+
+
+class HostDevice:
+    create_arena = HostArena
+    map_arena = MappedHostArena
+
+    def fill(self, extents: Extents, progress: Progress = no_progress) -> None:
+        plan = windows.unstaged(extents, _WINDOW)
+
+        def work(numbers: Iterator[int]) -> None:
+            for number in numbers:
+                for _, size, file, offset, address in plan[number]:
+                    extents.files[file].read(offset, address, size)
+                    progress(size)
+
+        share_out(len(plan), max(core_count(), _FEWEST_READERS), work)
+
+    def checksums(self, addresses: Numbers, sizes: Numbers) -> Digests:
+        starts, lengths = addresses.tolist(), sizes.tolist()
+        digests = [b""] * len(starts)
+
+        def work(numbers: Iterator[int]) -> None:
+            for number in numbers:
+                digests[number] = xxhash.xxh3_128_digest(view(starts[number], lengths[number]))
+
+        share_out(len(starts), min(core_count(), 1 + sum(lengths) // _WINDOW), work)
+        return np.frombuffer(b"".join(digests), CHECKSUM)
+
+    def read(self, address: int, out: NDArray[np.uint8]) -> None:
+        ctypes.memmove(out.ctypes.data, address, out.nbytes)
+
+
+HOST = HostDevice()
+
+
+def available_memory() -> int:
+    """What this process can still take, by the host's and by its container's count."""
+    available = psutil.virtual_memory().available
+    try:
+        group = Path("/sys/fs/cgroup")
+        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return min(available, int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
+    except (OSError, ValueError, KeyError):
+        return available

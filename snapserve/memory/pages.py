@@ -1,0 +1,71 @@
+"""Pages of host memory, and the libc calls on them that Python does not offer."""
+
+import ctypes
+import mmap
+import os
+import weakref
+
+PAGE = 4096
+HUGE_PAGE = 2 << 20
+_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+# mincore returns at once, so giving up the GIL for it would cost more than the call.
+_mincore = ctypes.PyDLL(None).mincore
+_mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+_view = ctypes.PyDLL(None).PyMemoryView_FromMemory
+_view.restype = ctypes.py_object
+_view.argtypes = [ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int]
+_WRITABLE = 0x200
+
+
+def round_up(size: int, unit: int = PAGE) -> int:
+    return -(-size // unit) * unit
+
+
+def view(address: int, size: int) -> memoryview:
+    """Raw memory as a buffer. The caller keeps that memory alive."""
+    memory: memoryview = _view(address, size, _WRITABLE) if size else memoryview(bytearray())
+    return memory
+
+
+def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    if mapped == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapped
+
+
+class Mapping:
+    """A file, or fresh memory, mapped on a huge-page boundary so that the kernel can use huge pages."""
+
+    def __init__(self, size: int, descriptor: int = -1, *, shared: bool = False, writable: bool = True) -> None:
+        self.size = round_up(max(size, 1), mmap.PAGESIZE)
+        private = mmap.MAP_PRIVATE | _MAP_NORESERVE
+        reserved = _map(0, self.size + HUGE_PAGE, 0, private | mmap.MAP_ANONYMOUS, -1)
+        self._unmap = weakref.finalize(self, _libc.munmap, reserved, self.size + HUGE_PAGE)
+        self._unmap.atexit = False  # Other threads may still read it while the interpreter exits.
+        self.address = round_up(reserved, HUGE_PAGE)
+        flags = (mmap.MAP_SHARED if shared else private) | (mmap.MAP_ANONYMOUS if descriptor < 0 else 0)
+        _map(self.address, self.size, mmap.PROT_READ | (mmap.PROT_WRITE * writable), flags | _MAP_FIXED, descriptor)
+        if descriptor < 0:
+            self.advise(mmap.MADV_HUGEPAGE)
+
+    def advise(self, advice: int, offset: int = 0, size: int | None = None) -> bool:
+        return not _libc.madvise(self.address + offset, self.size - offset if size is None else size, advice)
+
+    def collapse(self, offset: int, size: int) -> bool:
+        """Move a range to huge pages, where the kernel can."""
+        return self.advise(_MADV_COLLAPSE, offset, size)
+
+    def is_resident(self, offset: int) -> bool:
+        state = ctypes.c_ubyte()
+        failed = _mincore(self.address + offset - offset % mmap.PAGESIZE, 1, ctypes.byref(state))
+        return not failed and bool(state.value & 1)
+
+    def close(self) -> None:
+        self._unmap()

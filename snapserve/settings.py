@@ -1,0 +1,27 @@
+"""Settings that come from the environment."""
+
+import os
+from pathlib import Path
+
+from snapserve.errors import InputError
+from snapserve.units import parse_size
+
+
+def home() -> Path:
+    """The folder of the store and of the node agent's state."""
+    if folder := os.environ.get("SNAPSERVE_HOME"):
+        return Path(folder).expanduser().absolute()
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "snapserve"
+
+
+def kernel_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snapserve/kernels"
+
+
+def pinned_budget() -> int | None:
+    """The most host memory the node agent may pin, if the user set it."""
+    text = os.environ.get("SNAPSERVE_PINNED_BUDGET")
+    try:
+        return parse_size(text) if text else None
+    except ValueError:
+        raise InputError(f"SNAPSERVE_PINNED_BUDGET is {text!r}, which is not a size. Write it as 64GiB or 0.") from None

@@ -1,0 +1,193 @@
+"""A checkpoint on disk: its tensors, its other files, and whether it has changed."""
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from blake3 import blake3
+
+from snapserve.errors import InputError, NotFoundError
+from snapserve.snapshot import selection
+from snapserve.snapshot.manifest import is_inside
+from snapserve.snapshot.safetensors import StoredTensor, read_header
+
+_SAMPLES, _SAMPLE_SIZE = 16, 512
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    layout: str
+    weight_files: list[Path]
+    tensors: list[StoredTensor]
+    """In natural order of name, so that sharding makes no difference."""
+    metadata: dict[str, str]
+    files: dict[str, int]
+    """Config, tokenizer and the like, with their sizes."""
+    left_out: list[str]
+    shadowed: list[str]
+    """Tensors with a second copy that the index does not point at."""
+    watched: list[Path]
+    fingerprint: str
+    """Differs once any of the files has been written, replaced or moved."""
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors) + sum(self.files.values())
+
+    def check_unchanged(self) -> None:
+        if _fingerprint(self.watched) != self.fingerprint:
+            raise changed(self.folder)
+
+
+def changed(path: Path) -> InputError:
+    return InputError(f"{path} changed while it was being read. Try again when nothing writes to it.")
+
+
+def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint:
+    """Read the headers of a model folder or of one file. `weight_files` overrides the choice between layouts."""
+    if not path.exists():
+        raise NotFoundError(f"{path} does not exist.")
+    folder = (path if path.is_dir() else path.parent).resolve()
+    alone = not path.is_dir() and not (folder / "config.json").exists()
+    names = [path.name] if alone else _list(folder)
+    if weight_files:
+        names_given = sorted(os.path.relpath(file.parent.resolve() / file.name, folder) for file in weight_files)
+        layout, chosen = _choose_given(folder, names_given)
+    elif path.is_dir():
+        layout, chosen = selection.choose_weights(names, folder)
+    elif path.name.endswith((".safetensors", selection.INDEX_SUFFIX)):
+        layout, chosen = selection.choose_weights([path.name], folder)
+    else:
+        raise selection.unsupported(str(path), path.name)
+    weight_map = read_weight_map(folder / chosen[0]) if chosen[0].endswith(selection.INDEX_SUFFIX) else {}
+    shards = sorted(set(weight_map.values())) or chosen
+    _check_complete(folder, shards, listed=bool(weight_map))
+    side_files = [name for name in names if selection.is_side_file(name) and name not in shards]
+    watched = [folder / name for name in sorted({*chosen, *shards, *side_files})]
+    fingerprint = _settled_fingerprint(watched)
+    tensors, metadata, shadowed = _read_shards(folder, shards, weight_map)
+    return Checkpoint(
+        folder=folder,
+        layout=layout,
+        weight_files=[folder / shard for shard in shards],
+        tensors=sorted(tensors, key=lambda tensor: (_natural(tensor.name), tensor.name)),
+        metadata=metadata,
+        files={name: (folder / name).stat().st_size for name in side_files},
+        left_out=sorted(
+            {name.partition("/")[0] + "/" * ("/" in name) for name in names if folder / name not in watched}
+        ),
+        shadowed=shadowed,
+        watched=watched,
+        fingerprint=fingerprint,
+    )
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    try:
+        weight_map = msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{index} is not a valid index: {error}. Download or save it again.") from None
+    if not weight_map:
+        raise InputError(f"{index} lists no weights. Download or save it again.")
+    for shard in set(weight_map.values()):
+        if not is_inside(shard):
+            raise InputError(f"{index} names {shard!r}, which is outside its folder. Correct the index.")
+    return {name: os.path.normpath(shard) for name, shard in weight_map.items()}
+
+
+def _list(folder: Path) -> list[str]:
+    """Files two levels deep, which is as deep as a model's own go. Broken links stay, to be reported."""
+    names = []
+    for entry in folder.iterdir():
+        if not entry.is_dir():
+            names += [entry.name] if entry.is_file() or entry.is_symlink() else []
+        elif not entry.name.startswith(".") and os.access(entry, os.R_OK | os.X_OK):
+            names += [f"{entry.name}/{inner.name}" for inner in entry.iterdir() if inner.is_file()]
+    return sorted(names)
+
+
+def _choose_given(folder: Path, shards: list[str]) -> tuple[str, list[str]]:
+    layout = "consolidated" if shards[0].startswith("consolidated") else "model"
+    index = folder / (layout + selection.INDEX_SUFFIX)
+    if index.exists() and set(read_weight_map(index).values()) == set(shards):
+        return layout, [index.name]
+    return layout, shards
+
+
+def _check_complete(folder: Path, shards: list[str], listed: bool) -> None:
+    expected = set(shards)
+    for shard in [] if listed else shards:
+        # Without an index, only the names can tell that a shard is missing.
+        if found := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", shard):
+            first = 0 if (folder / f"{found[1]}00000{found[3]}").exists() else 1
+            expected |= {f"{found[1]}{number:05}{found[3]}" for number in range(first, first + int(found[4]))}
+    for shard in sorted(expected):
+        if not (folder / shard).is_file():
+            raise InputError(f"{folder / shard} is missing. Download the model again.")
+        if shard not in shards:
+            raise InputError(f"{shards[0]} is one shard of several. Give its folder, {folder}.")
+
+
+def _read_shards(
+    folder: Path, shards: list[str], weight_map: dict[str, str]
+) -> tuple[list[StoredTensor], dict[str, str], list[str]]:
+    tensors: dict[str, StoredTensor] = {}
+    metadata: dict[str, str] = {}
+    shadowed = []
+    for shard in shards:
+        found, notes = read_header(folder / shard)
+        metadata |= notes
+        for tensor in found:
+            if weight_map.get(tensor.name, shard) != shard:
+                shadowed.append(tensor.name)
+            elif (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise InputError(
+                    f"Tensor {tensor.name} is in both {first.file} and {shard}, and no index says which counts. "
+                    "Remove the outdated file."
+                )
+    for name, shard in weight_map.items():
+        if name not in tensors:
+            raise InputError(f"The index puts tensor {name} in {folder / shard}, which lacks it. Download both again.")
+    if not tensors:
+        raise InputError(f"{folder / shards[0]} holds no weights. Download or save it again.")
+    metadata.pop("format", None)
+    return list(tensors.values()), metadata, shadowed
+
+
+def _natural(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def _settled_fingerprint(paths: list[Path]) -> str:
+    """A write in the same clock tick as the last one leaves the times as they are, so let that tick pass first."""
+    try:
+        newest = max(path.stat().st_ctime_ns for path in paths)
+    except FileNotFoundError as error:
+        raise InputError(f"{error.filename} is a link to a file that is missing. Download the model again.") from None
+    tick = 0.02 if newest % 10**9 else 2.0
+    time.sleep(min(max(tick - (time.time() - newest / 1e9), 0), tick))
+    return _fingerprint(paths)
+
+
+def _fingerprint(paths: list[Path]) -> str:
+    """ctime is the one time that no program can set back. The samples cover file systems that make theirs up."""
+    digest = blake3()
+    for path in paths:
+        try:
+            with path.open("rb", buffering=0) as file:
+                stat = os.fstat(file.fileno())
+                digest.update(repr((str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
+                for sample in range(_SAMPLES):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_SIZE, stat.st_size * sample // _SAMPLES))
+        except FileNotFoundError:
+            raise changed(path) from None
+    return digest.hexdigest()

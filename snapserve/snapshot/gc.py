@@ -1,0 +1,157 @@
+"""Freeing what no image needs, without making a reader or a writer wait."""
+
+import contextlib
+import functools
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snapserve.errors import DamagedError
+from snapserve.memory.device import Digests, Progress, no_progress
+from snapserve.memory.pages import PAGE
+from snapserve.snapshot import leases, memos, packs, removal
+from snapserve.snapshot.image import read_manifest
+from snapserve.snapshot.manifest import CHUNK_NAME
+from snapserve.snapshot.store import Store
+from snapserve.units import some_of
+
+_WORTH_REWRITING = 0.1  # The share of a pack that must be unused before the rest is copied out.
+
+
+@dataclass
+class Collection:
+    images: list[str] = field(default_factory=list)
+    packs_deleted: int = 0
+    packs_rewritten: int = 0
+    bytes_freed: int = 0
+
+
+class _Needs:
+    """The chunks of every manifest seen so far."""
+
+    def __init__(self, store: Store, without: list[str]) -> None:
+        self._store, self._without = store, without
+        self.by_image: dict[str, Digests] = {}
+        self.names: Digests = np.empty(0, CHUNK_NAME)
+        self.refresh()
+
+    def refresh(self) -> None:
+        new = [image for image in self._store.image_ids() if image not in self.by_image and image not in self._without]
+        for image in new:
+            if manifest := read_manifest(self._store, image):
+                self.by_image[image] = manifest.rows["name"]
+        if new:
+            self.names = np.unique(np.concatenate([self.names, *(self.by_image.get(i, self.names[:0]) for i in new)]))
+
+    def among(self, names: Digests) -> NDArray[np.bool_]:
+        needed: NDArray[np.bool_] = np.searchsorted(self.names, names) < np.searchsorted(self.names, names, "right")
+        return needed
+
+
+def collect(store: Store, dry_run: bool = False, progress: Progress = no_progress) -> Collection:
+    """Delete unnamed images and unused chunks. `progress` counts the bytes copied out of partly used packs."""
+    if not store.exists:
+        return Collection()
+    with contextlib.nullcontext() if dry_run else store.lock("gc"):
+        garbage = _unwanted_images(store)
+        needs = _Needs(store, garbage)
+        _refuse_if_incomplete(store, needs)
+        result = Collection(garbage if dry_run else _delete_images(store, garbage))
+        if not dry_run:
+            needs = _Needs(store, [])
+        _sweep_packs(store, needs, result, dry_run, progress)
+        for path in store.scratch.glob("*"):
+            if claim := leases.claim(path):
+                with claim:
+                    result.bytes_freed += os.fstat(claim.fileno()).st_size
+                    if not dry_run:
+                        path.unlink()
+        if not dry_run:
+            memos.forget_outdated(store)
+    return result
+
+
+def _is_leased(path: Path) -> bool:
+    claim = leases.claim(path)
+    if claim:
+        claim.close()
+    return claim is None
+
+
+def _unwanted_images(store: Store) -> list[str]:
+    """Images without a name or a user, and the engine images made from those."""
+    images, headers = store.image_ids(), removal.headers(store)
+    leased = {image for image in images if _is_leased(store.images / image)}
+    kept = leased | {name.image for name in store.names()}
+    kept -= {image for image, header in headers.items() if header.source in set(images) - kept} - leased
+    while bases := {base for image in kept & headers.keys() for base in headers[image].bases} - kept:
+        kept |= bases
+    # An image goes before those it was made from.
+    return sorted(set(images) - kept, key=lambda i: i not in headers or not (headers[i].source or headers[i].bases))
+
+
+def _delete_images(store: Store, images: list[str]) -> list[str]:
+    derived = {image for image, header in removal.headers(store).items() if header.source in images}
+    for name in store.names():
+        if name.image in derived and name.image in images:
+            store.drop_name(name.name)
+    return [image for image in images if removal.delete_if_unused(store, image)]
+
+
+def _refuse_if_incomplete(store: Store, needs: _Needs) -> None:
+    """A pack whose index is lost looks unused, and deleting it would turn a small fault into a large one."""
+    index = packs.ChunkIndex(packs.list_packs(store))
+    if broken := [image[:12] for image, names in needs.by_image.items() if (index.find(names)[0] < 0).any()]:
+        raise DamagedError(
+            f"gc deleted nothing, because data of image {some_of(broken)} is missing from the store. "
+            "Snapshot that model again, or remove the image with `snapserve rm`."
+        )
+
+
+def _sweep_packs(store: Store, needs: _Needs, result: Collection, dry_run: bool, progress: Progress) -> None:
+    index = packs.ChunkIndex(packs.list_packs(store))
+    for number, pack in enumerate(index.packs):
+        rows, size = packs.read_index(pack), pack.stat().st_size
+        live = rows[needs.among(rows["name"]) & (index.find(rows["name"])[0] == number)]
+        unused = size - int((-(-live["size"].astype(np.int64) // PAGE) * PAGE).sum())
+        if (len(live) and unused < _WORTH_REWRITING * size) or _is_leased(pack):
+            continue
+        if not dry_run:
+            if len(live):
+                _copy_out(store, pack, live, progress)
+            if not _delete_pack(store, pack, needs):
+                continue
+        result.bytes_freed += unused
+        result.packs_rewritten += bool(len(live))
+        result.packs_deleted += not len(live)
+
+
+def _copy_out(store: Store, pack: Path, rows: np.ndarray, progress: Progress) -> None:
+    with pack.open("rb") as old, contextlib.closing(packs.NewPack(store)) as new:
+        read = functools.partial(os.pread, old.fileno())
+        for name, offset, size in rows.tolist():
+            # Bytes are copied as they are: a damaged chunk stays detectable and repairable.
+            new.write(new.reserve(name, size), read(size, offset))
+            progress(size)
+        new.publish()
+
+
+def _delete_pack(store: Store, pack: Path, needs: _Needs) -> bool:
+    claim = leases.claim(pack)
+    if claim is None:
+        return False
+    with claim:
+        # A writer that counted on this pack held its lease until its manifest was in place, so that shows now.
+        needs.refresh()
+        names = packs.read_index(pack)["name"]
+        needed = names[needs.among(names)]
+        if len(needed):
+            others = packs.ChunkIndex([other for other in packs.list_packs(store) if other != pack], needed)
+            if (others.find(needed)[0] < 0).any():
+                return False
+        leases.delete(packs.index_of(pack))
+        leases.delete(pack)
+    return True

@@ -1,0 +1,161 @@
+"""An open image: reading its chunks into memory, verified."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snapserve.errors import DamagedError, NotFoundError
+from snapserve.memory.device import Device, Extents, Numbers, Progress, no_progress
+from snapserve.memory.files import DataFile
+from snapserve.memory.host import HOST
+from snapserve.memory.pages import PAGE
+from snapserve.snapshot import leases, manifest
+from snapserve.snapshot.manifest import Chunks, Manifest, Part
+from snapserve.snapshot.packs import ChunkIndex, list_packs
+from snapserve.snapshot.store import Store
+from snapserve.units import some_of
+
+_ATTEMPTS = 4
+_BATCH = 64
+
+
+def read_manifest(store: Store, image: str) -> Manifest | None:
+    """A manifest without a lease, for listings. None if the image has just been removed."""
+    try:
+        return manifest.decode((store.images / image).read_bytes(), image)
+    except FileNotFoundError:
+        return None
+
+
+def aligned_buffer(size: int) -> NDArray[np.uint8]:
+    """Host memory that O_DIRECT can read into."""
+    raw = np.empty(size + PAGE, np.uint8)
+    start = -raw.ctypes.data % PAGE
+    return raw[start : start + size]
+
+
+class Image:
+    """While it is open, neither `rm` nor `gc` takes anything that it needs."""
+
+    def __init__(self, store: Store, image: str) -> None:
+        self.store, self.id = store, image
+        file = leases.lease(store.images / image)
+        if file is None:
+            raise NotFoundError(f"Image {image[:12]} is not in the store {store.root}. Snapshot the model again.")
+        self._lease = file
+        try:
+            self.manifest = manifest.decode(file.read(), image)
+        except BaseException:
+            file.close()
+            raise
+        self.header = self.manifest.header
+
+    @classmethod
+    def named(cls, store: Store, reference: str) -> Self:
+        return cls(store, store.resolve(reference))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._lease.close()
+
+    @contextlib.contextmanager
+    def reader(self, part: Part | None) -> Iterator["Reader"]:
+        """Open the packs of one part, or with None those of the files."""
+        chunks = self.manifest.chunks(part)
+        for attempt in range(1, _ATTEMPTS + 1):
+            with contextlib.ExitStack() as held:
+                index = ChunkIndex(list_packs(self.store), chunks.rows["name"])
+                pack, offset = index.find(chunks.rows["name"])
+                files: list[DataFile] = []
+                slot = np.full(len(index.packs) + 1, -1)
+                for number in np.flatnonzero(np.bincount(pack[pack >= 0])):
+                    if file := leases.lease(index.packs[number]):
+                        held.enter_context(file)
+                        slot[number] = len(files)
+                        files.append(held.enter_context(contextlib.closing(DataFile(file.fileno()))))
+                # gc may have moved chunks to a new pack between the listing and the lease.
+                if (slot[pack] >= 0).all() or attempt == _ATTEMPTS:
+                    yield Reader(self, part, chunks, files, slot[pack], offset)
+                    return
+
+    def load(self, part: Part, device: Device, addresses: Numbers, progress: Progress = no_progress) -> None:
+        """Put each blob of a part at its address, and verify it there."""
+        with self.reader(part) as reader:
+            reader.fill(device, slice(None), addresses[reader.chunks.blob] + reader.chunks.offset, progress)
+
+    def check(self, part: Part, device: Device, addresses: Numbers) -> None:
+        """Verify blobs that are already in memory."""
+        chunks = self.manifest.chunks(part)
+        self.check_chunks(part, chunks, device, addresses[chunks.blob] + chunks.offset)
+
+    def check_chunks(self, part: Part | None, chunks: Chunks, device: Device, addresses: Numbers) -> None:
+        wrong = device.checksums(addresses, chunks.size) != chunks.rows["checksum"]
+        if wrong.any():
+            raise self.damage(part, chunks.blob[wrong], "does not match its hash")
+
+    def damage(self, part: Part | None, blobs: Numbers, cause: str) -> DamagedError:
+        owners = some_of(self.manifest.owners(part, set(blobs.tolist())))
+        return DamagedError(
+            f"Image {self.id[:12]} is damaged: the data of {owners} {cause}. Snapshot the model again to repair it."
+        )
+
+    def write_files(self, folder: Path) -> None:
+        """Write the model's config, tokenizer and other small files."""
+        with self.reader(None) as reader:
+            for blob, file in enumerate(self.header.files):
+                if file.role == "model":
+                    (folder / file.path).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / file.path).write_bytes(reader.blob(blob).data)
+
+
+class Reader:
+    def __init__(
+        self, image: Image, part: Part | None, chunks: Chunks, files: list[DataFile], file: Numbers, offset: Numbers
+    ) -> None:
+        self._image, self._part, self.chunks = image, part, chunks
+        self._files, self._file, self._offset = files, file, offset
+
+    def fill(
+        self, device: Device, which: np.ndarray | slice, addresses: Numbers, progress: Progress = no_progress
+    ) -> None:
+        """Copy some chunks to their addresses, and verify them there."""
+        chunks, file = self.chunks[which], self._file[which]
+        if (file < 0).any():
+            raise self._image.damage(self._part, chunks.blob[file < 0], "is missing from the store")
+        device.fill(Extents(self._files, file, self._offset[which], chunks.size, addresses), progress)
+        self._image.check_chunks(self._part, chunks, device, addresses)
+
+    def read_unverified(self, chunk: int, out: NDArray[np.uint8]) -> bool:
+        """False if the chunk is missing."""
+        file = self._file[chunk]
+        return bool(
+            file >= 0 and self._files[file].read(int(self._offset[chunk]), out.ctypes.data, len(out)) == len(out)
+        )
+
+    def blob(self, blob: int) -> NDArray[np.uint8]:
+        """One blob, verified, in memory of its own."""
+        return self._read(self._span(blob))
+
+    def pieces(self, blob: int) -> Iterator[NDArray[np.uint8]]:
+        """One blob, verified, a bounded piece at a time."""
+        span = self._span(blob)
+        for start in range(span.start, span.stop, _BATCH):
+            yield self._read(slice(start, min(start + _BATCH, span.stop)))
+
+    def _span(self, blob: int) -> slice:
+        return slice(*np.searchsorted(self.chunks.blob, [blob, blob + 1]).tolist())
+
+    def _read(self, span: slice) -> NDArray[np.uint8]:
+        sizes = self.chunks.size[span]
+        out = aligned_buffer(int(sizes.sum()))
+        self.fill(HOST, span, out.ctypes.data + np.cumsum(sizes) - sizes)
+        return out

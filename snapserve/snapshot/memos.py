@@ -1,0 +1,42 @@
+"""Notes that save work and may be lost: each ties a question to an image."""
+
+import contextlib
+import os
+
+import msgspec
+from blake3 import blake3
+
+from snapserve.snapshot.store import Store
+
+
+class Memo(msgspec.Struct, frozen=True, omit_defaults=True):
+    image: str
+    details: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def _file_name(question: str) -> str:
+    return blake3(os.fsencode(question)).hexdigest(16)
+
+
+def recall(store: Store, question: str) -> Memo | None:
+    """The memo, while its image is in the store."""
+    return _read(store, _file_name(question))
+
+
+def remember(store: Store, question: str, image: str, details: object = None) -> None:
+    memo = Memo(image, msgspec.Raw(msgspec.json.encode(details)))
+    store.write(store.memos / _file_name(question), msgspec.json.encode(memo))
+
+
+def forget_outdated(store: Store) -> None:
+    for path in store.memos.glob("*"):
+        if _read(store, path.name) is None:
+            path.unlink(missing_ok=True)
+
+
+def _read(store: Store, file_name: str) -> Memo | None:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        memo = msgspec.json.decode((store.memos / file_name).read_bytes(), type=Memo)
+        if (store.images / memo.image).exists():
+            return memo
+    return None

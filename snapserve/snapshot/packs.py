@@ -1,0 +1,95 @@
+"""Pack files, which hold chunks, and their indexes."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from blake3 import blake3
+
+from snapserve.memory.device import Digests, Numbers
+from snapserve.memory.pages import round_up
+from snapserve.snapshot.leases import Draft
+from snapserve.snapshot.manifest import CHUNK_NAME
+from snapserve.snapshot.store import Store
+from snapserve.units import GIB
+
+PACK_SIZE = 4 * GIB  # A 1 TB image then needs 250 packs, well inside the usual limit on open files.
+INDEX_ROW = np.dtype([("name", CHUNK_NAME), ("offset", "<u8"), ("size", "<u4")])
+_MAGIC = b"SNAPIDX\n"
+_DIGEST = 32
+
+
+def index_of(pack: Path) -> Path:
+    return pack.with_suffix(".index")
+
+
+def list_packs(store: Store) -> list[Path]:
+    return sorted(store.packs.glob("*.pack"))
+
+
+def read_index(pack: Path) -> np.ndarray:
+    """A pack's rows. It has none while its index is missing or damaged."""
+    try:
+        data = index_of(pack).read_bytes()
+    except FileNotFoundError:
+        data = b""
+    if not data.startswith(_MAGIC) or blake3(data[:-_DIGEST]).digest() != data[-_DIGEST:]:
+        return np.empty(0, INDEX_ROW)
+    return np.frombuffer(data[len(_MAGIC) : -_DIGEST], INDEX_ROW)
+
+
+def _prefixes(names: Digests) -> np.ndarray:
+    return np.ascontiguousarray(names).view(">u8")[::4].astype(np.uint64)
+
+
+class ChunkIndex:
+    """Where chunks lie. Of two copies of a chunk, everyone uses the one in the pack whose name sorts first."""
+
+    def __init__(self, packs: Iterable[Path], only: Digests | None = None) -> None:
+        """With `only`, skip the work of sorting other chunks."""
+        self.packs = list(packs)
+        tables = [read_index(pack) for pack in self.packs]
+        rows = np.concatenate([np.empty(0, INDEX_ROW), *tables])
+        pack = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+        if only is not None and len(rows) > 4 * len(only):
+            wanted = np.isin(_prefixes(rows["name"]), _prefixes(only))
+            rows, pack = rows[wanted], pack[wanted]
+        order = np.argsort(rows["name"], kind="stable")
+        self._names = rows["name"][order]
+        self._pack, self._offset = pack[order], rows["offset"][order].astype(np.int64)
+
+    def find(self, names: Digests) -> tuple[Numbers, Numbers]:
+        """Each chunk's pack, as a number into `packs` or -1, and its offset there."""
+        if not len(self._names):
+            return np.full(len(names), -1), np.zeros(len(names), np.int64)
+        at = np.minimum(np.searchsorted(self._names, names), len(self._names) - 1)
+        return np.where(self._names[at] == names, self._pack[at], -1), self._offset[at]
+
+
+class NewPack:
+    """A pack being written. One thread reserves places, and any thread fills them."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._draft = Draft(store.scratch)
+        self._rows: list[tuple[bytes, int, int]] = []
+        self.size = 0
+        self.write = self._draft.write
+        self.close = self._draft.close
+
+    def reserve(self, name: bytes, size: int) -> int:
+        offset = self.size
+        self._rows.append((name, offset, size))
+        self.size += round_up(size)
+        return offset
+
+    def publish(self) -> Path:
+        """Data, then index: an index never promises bytes that a crash could lose."""
+        path = self._store.packs / f"{uuid.uuid4().hex}.pack"
+        os.ftruncate(self._draft.file.fileno(), self.size)
+        self._draft.publish(path)
+        body = _MAGIC + np.array(self._rows, INDEX_ROW).tobytes()
+        self._store.write(index_of(path), body + blake3(body).digest())
+        return path
