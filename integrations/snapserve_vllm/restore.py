@@ -121,7 +121,7 @@ def check(image: Image, part: Part, restored: Inventory) -> None:
     found, storages = describe(restored, part.name)
     # An attribute that is None and one that is absent are the same to `getattr(layer, name, None)`.
     attributes = {name: text for name, text in restored.attributes.items() if text != "None" or name in part.attributes}
-    differences = _differences(part.attributes, attributes) or _differences(_layouts(part), _layouts(found))
+    differences = _differences(_layouts(part), _layouts(found)) + _differences(part.attributes, attributes)
     if not differences:
         changed = Capture(found, storages).differing(image.manifest.chunks(part).rows["checksum"])
         differences = [f"{name} has other values" for name in changed]

@@ -1,4 +1,4 @@
-"""Every name that snapserve uses inside vLLM. `tests/vllm/test_upstream.py` fails when one moves."""
+"""Every name that snapserve uses inside vLLM. `tests/plugin/test_upstream.py` fails when one moves."""
 
 import dataclasses
 import logging

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import getpass
 import os
 import shutil
 import signal
@@ -101,12 +102,19 @@ class EngineProcess:
 
 def _with_scratch(environment: Mapping[str, str], scratch: Path) -> dict[str, str]:
     """The engine's sockets and temporary files go with it. Compilers' caches stay where they would be."""
-    temporary, user = environment.get("TMPDIR") or "/tmp", environment.get("USER") or str(os.getuid())
+    temporary, user = environment.get("TMPDIR") or "/tmp", _user_name()
     caches = {
         "TORCHINDUCTOR_CACHE_DIR": f"{temporary}/torchinductor_{user}",
         "CUTE_DSL_CACHE_DIR": f"{temporary}/{user}/cutlass_python_cache",
     }
     return {**caches, **environment, "TMPDIR": str(scratch), "VLLM_RPC_BASE_PATH": str(scratch)}
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # Containers often run as a user with no entry in /etc/passwd.
+        return f"uid_{os.getuid()}"
 
 
 def _mapped_segments(pid: int) -> set[str]:

@@ -33,7 +33,12 @@ async def send(session: aiohttp.ClientSession | None, request: web.BaseRequest, 
     target = request.rel_url.with_path("/" + request.rel_url.raw_path.lstrip("/"), encoded=True, keep_query=True)
     try:
         return await session.request(
-            request.method, target, headers=headers, data=body or None, allow_redirects=False, skip_auto_headers=["Content-Type"]
+            request.method,
+            target,
+            headers=headers,
+            data=body or None,
+            allow_redirects=False,
+            skip_auto_headers=["Content-Type"],
         )
     except aiohttp.ClientError as error:
         raise NoAnswer from error

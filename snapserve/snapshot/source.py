@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -112,6 +113,9 @@ def write(
 
 def default_name(store: Store, origin: str) -> str:
     """A hub id is its own name. A path gets as much of its end as tells it from the other images."""
+    # Offline, vLLM replaces a hub id by its folder in the cache.
+    if cached := re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{12})[0-9a-f]*$", origin):
+        return f"{cached[1].replace('--', '/')}@{cached[2]}"
     parts = Path(origin.removesuffix(".safetensors")).parts
     for length in range(1, len(parts)) if origin.startswith("/") else ():
         name = "/".join(parts[-length:])

@@ -1,0 +1,78 @@
+"""The `snapserve` command and its gateway, used as a user would."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import psutil
+
+
+class Command:
+    def __init__(self, home, program=(sys.executable, "-m", "snapserve"), folder=None):
+        self.home, self.program, self.folder = home, list(program), folder
+        self.environment = os.environ | {"SNAPSERVE_HOME": str(home)}
+
+    def start(self, *words):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([*self.program, *map(str, words)], env=self.environment, cwd=self.folder, **pipes)
+
+    def __call__(self, *words, code=0):
+        with self.start(*words) as process:
+            out, err = process.communicate()
+        assert process.returncode == code, err + self._log_tails()
+        assert "Traceback" not in err
+        return subprocess.CompletedProcess(words, code, out, err)
+
+    def _log_tails(self):
+        return "".join(f"\n{log.name}:\n{log.read_text()[-3000:]}" for log in self.home.glob("run/*/logs/*.log"))
+
+    def json(self, command, *words, code=0):
+        return json.loads(self(command, "--json", *words, code=code).stdout)
+
+    def processes(self):
+        """Everything alive that was started for this store."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                mine = process.environ().get("SNAPSERVE_HOME") == str(self.home) and process.pid != os.getpid()
+                found += [process] if mine and process.status() != psutil.STATUS_ZOMBIE else []
+        return found
+
+
+def request(url, route, body=None, key=None):
+    """The open response, whatever its status. `url` is the one that `warm` prints."""
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    asked = urllib.request.Request(url.removesuffix("/v1") + route, body and json.dumps(body).encode(), headers)
+    try:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(asked, timeout=120)
+    except urllib.error.HTTPError as error:
+        return error
+
+
+def ask(url, route, body=None, key=None):
+    with request(url, route, body, key) as response:
+        assert response.status == 200, response.read()
+        return json.load(response)
+
+
+def status(url, route, body=None, key=None):
+    with request(url, route, body, key) as response:
+        return response.status
+
+
+def tokens(url, model, prompt, key=None):
+    body = {"model": model, "prompt": prompt, "max_tokens": 12, "temperature": 0, "return_token_ids": True}
+    return ask(url, "/v1/completions", body | {"ignore_eos": True}, key)["choices"][0]["token_ids"]
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.2)
+    return result

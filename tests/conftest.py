@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+from snapserve.snapshot.store import Store
+
+HAS_GPU = os.path.exists("/dev/nvidiactl")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("vllm") and os.environ.get("VLLM_NO_USAGE_STATS") != "1":
+        pytest.fail("vLLM contacts outside addresses by default. Run the tests with scripts/test.")
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("SNAPSERVE_HOME", str(tmp_path / "store"))
+    return Store()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

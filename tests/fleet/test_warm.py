@@ -1,0 +1,278 @@
+"""`warm` and its companions, with real vLLM replicas. On a GPU they share it."""
+
+import contextlib
+import json
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from snapserve.snapshot.store import Store
+from tests.checkpoints import flip_byte, llama_tensors, write_llama
+from tests.command import Command, ask, request, status, tokens, wait_until
+from tests.conftest import HAS_GPU
+from tests.images import engine_names, swap_tensors
+from tests.plugin import engines
+
+pytestmark = pytest.mark.vllm
+
+KEY = "s3cret"
+PROMPT = engines.PROMPTS[0]
+OPTIONS = ["--port", 0, *["--share-gpu"] * HAS_GPU]
+VLLM = ["--max-model-len", "4096", "--max-num-seqs", "4"]
+if HAS_GPU:
+    VLLM += ["--attention-backend", "TRITON_ATTN", "--enforce-eager", "--kv-cache-memory-bytes", "64M"]
+LONG = {"model": "tiny", "prompt": PROMPT, "max_tokens": 4000, "ignore_eos": True, "stream": True, "n": 4}
+
+
+def default_tokens(model, home):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SNAPSERVE_HOME", str(home))
+        return engines.run(model, "auto", enforce_eager=True).output[0]["tokens"]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A model, the default loader's tokens, and a store in which `snapshot --engine` has built its image."""
+    folder = tmp_path_factory.mktemp("built")
+    model, snapserve = write_llama(folder / "tiny"), Command(folder / "store")
+    expected = default_tokens(model, folder)
+    memory = ["--gpu-memory-utilization", "0.03"] * HAS_GPU
+    assert len(snapserve.json("snapshot", model, "--engine", "--", *VLLM, *memory)["engine_images"]) == 1
+    wait_until(lambda: not snapserve.processes(), 30)
+    return SimpleNamespace(model=model, expected=expected, store=folder / "store")
+
+
+@contextlib.contextmanager
+def command_with_copy_of(store, home):
+    snapserve = Command(shutil.copytree(store, home))
+    try:
+        yield snapserve
+    finally:
+        snapserve("stop")
+
+
+@pytest.fixture
+def snapserve(built, tmp_path):
+    with command_with_copy_of(built.store, tmp_path / "store") as command:
+        yield command
+
+
+def belongings(snapserve):
+    """The processes of a store's replicas and agent, and the sockets and shared memory that they use."""
+    (agent,) = [process for process in snapserve.processes() if "snapserve.fleet.daemon" in process.cmdline()]
+    processes = [agent, *agent.children(recursive=True)]
+    paths = {Path(word[6:]).parent for p in processes for word in p.cmdline() if word.startswith("--uds=")}
+    paths |= {Path(m.path) for p in processes for m in p.memory_maps() if re.match(r"/dev/shm/\w+$", m.path)}
+    return processes, [*paths, *snapserve.home.glob("run/*/agent.sock")]
+
+
+def alive(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+class TestTwoReplicas:
+    @pytest.fixture(scope="class")
+    def fleet(self, built, tmp_path_factory):
+        with command_with_copy_of(built.store, tmp_path_factory.mktemp("fleet") / "store") as snapserve:
+            words = [built.model, "--name", "tiny", "--api-key", KEY, *OPTIONS, "--", *VLLM]
+            report = snapserve.json("warm", "--replicas", 2, *words)
+            yield SimpleNamespace(snapserve=snapserve, url=report["url"], report=report, words=words)
+
+    def test_both_start_from_the_engine_image_and_give_the_default_loaders_tokens(self, fleet, built):
+        for replica in fleet.report["replicas"]:
+            assert (replica["state"], replica["weights"]) == ("serving", "engine image")
+            assert list(replica["phases"]) == ["imports", "weights", "warm-up", "canary"]
+            assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
+
+    def test_they_map_one_copy_of_the_weights(self, fleet):
+        assert fleet.snapserve("logs", "agent").stdout.count("Filled and verified") == 1
+        if HAS_GPU:
+            assert "from the pinned copy" in fleet.snapserve("logs", "agent").stdout
+            return
+        arenas = []
+        for replica in fleet.report["replicas"]:
+            for process in psutil.Process(replica["pid"]).children(recursive=True):
+                smaps = Path(f"/proc/{process.pid}/smaps").read_text()
+                arenas += re.findall(r"(\d+) +/memfd:snapserve-arena.*?Anonymous: +(\d+) kB", smaps, re.S)
+        assert len(arenas) == 2 and arenas[0] == arenas[1] and arenas[0][1] == "0"
+
+    def test_the_gateway_passes_on_vllms_api(self, fleet):
+        chat = {"model": "tiny", "messages": [{"role": "user", "content": "t5 t6"}], "max_tokens": 8, "temperature": 0}
+        whole = ask(fleet.url, "/v1/chat/completions", chat, KEY)["choices"][0]["message"]["content"]
+        with request(fleet.url, "/v1/chat/completions", chat | {"stream": True}, KEY) as response:
+            *events, last = [line[6:].strip() for line in response if line.startswith(b"data: ")]
+        assert last == b"[DONE]"
+        assert "".join(json.loads(event)["choices"][0]["delta"].get("content") or "" for event in events) == whole
+        assert ask(fleet.url, "/tokenize", {"prompt": "t7 t9"}, KEY)["tokens"] == [7, 9]
+        assert [model["max_model_len"] for model in ask(fleet.url, "/v1/models", key=KEY)["data"]] == [4096]
+        assert ask(fleet.url, "/version")["version"].startswith("0.35")
+        assert status(fleet.url, "/v1/completions", {"model": "tiny", "prompt": "t1", "temperature": -1}, KEY) == 400
+        assert status(fleet.url, "/v1/completions", {"model": "other", "prompt": "t1"}, KEY) == 404
+
+    def test_the_key_is_needed_except_for_probes(self, fleet):
+        for key in (None, "wrong"):
+            assert status(fleet.url, "/v1/completions", {"model": "tiny", "prompt": "t1"}, key) == 401
+            assert (
+                status(fleet.url, "/v1/models", key=key) == status(fleet.url, "/tokenize", {"prompt": "t1"}, key) == 401
+            )
+        assert status(fleet.url, "/ready") == status(fleet.url, "/health") == 200
+        assert not any(KEY in " ".join(process.cmdline()) for process in belongings(fleet.snapserve)[0])
+
+    def test_a_busy_replica_is_passed_over_and_a_client_that_leaves_is_cancelled(self, fleet):
+        def metric(name):
+            with request(fleet.url, "/metrics") as page:
+                return sum(map(float, re.findall(rf"^vllm:{name}{{replica=.*}} (\S+)$", page.read().decode(), re.M)))
+
+        before = metric("generation_tokens_total")
+        with request(fleet.url, "/v1/completions", LONG, KEY) as stream:
+            stream.readline()
+            busy = stream.headers["X-Snapserve-Replica"]
+            for _ in range(3):
+                with request(fleet.url, "/tokenize", {"prompt": "t1"}, KEY) as other:
+                    assert other.headers["X-Snapserve-Replica"] != busy
+            assert [replica["id"] for replica in fleet.snapserve.json("ps") if replica["running"]] == [busy]
+        wait_until(
+            lambda: not any(r["running"] for r in fleet.snapserve.json("ps")) and not metric("num_requests_running")
+        )
+        assert 0 < metric("generation_tokens_total") - before < LONG["max_tokens"] * LONG["n"]
+
+    def test_repeating_warm_changes_nothing(self, fleet):
+        before = fleet.snapserve.json("ps")
+        assert fleet.snapserve("warm", "--replicas", 2, *fleet.words).stdout == fleet.url + "\n"
+        assert fleet.snapserve.json("ps") == before
+
+    def test_other_weights_under_a_running_name_are_refused(self, fleet, tmp_path):
+        other = write_llama(tmp_path / "other", llama_tensors(seed=1))
+        assert "running with other weights" in fleet.snapserve("warm", other, *fleet.words[1:], code=3).stderr
+
+    def test_a_replica_that_dies_is_restarted_while_the_other_serves(self, fleet, built):
+        victim = fleet.snapserve.json("ps")[0]
+        processes = psutil.Process(victim["pid"]).children(recursive=True)
+        psutil.Process(victim["pid"]).kill()
+        for _ in range(4):
+            assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
+        (again,) = wait_until(
+            lambda: [r for r in fleet.snapserve.json("ps") if r["restarts"] and r["state"] == "serving"]
+        )
+        assert (again["id"], again["weights"]) == (victim["id"], "engine image") and not alive(processes)
+        assert fleet.snapserve("logs", victim["id"]).stdout.count("Restored and verified") == 2
+
+    def test_a_second_deployment_builds_its_image_and_is_routed_to_by_name(self, fleet, built, tmp_path):
+        other = write_llama(tmp_path / "other", llama_tensors(seed=1))
+        report = fleet.snapserve.json(
+            "warm", other, *OPTIONS, "--name", "b", "--", *VLLM, "--served-model-name", "x", "y"
+        )
+        (replica,) = report["replicas"]
+        assert (
+            report["url"] == fleet.url and replica["weights"] == "engine image" and "engine image" in replica["phases"]
+        )
+        assert tokens(fleet.url, "y", PROMPT) == default_tokens(other, tmp_path) != built.expected
+        assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
+        assert [model["id"] for model in ask(fleet.url, "/v1/models")["data"]] == ["x", "y"]
+        assert status(fleet.url, "/v1/completions", {"model": "tiny", "prompt": "t1"}) == 401
+        assert "Several deployments" in fleet.snapserve("scale", 1, code=3).stderr
+        fleet.snapserve("stop", "b")
+        assert {replica["deployment"] for replica in fleet.snapserve.json("ps")} == {"tiny"}
+
+    def test_scaling_down_lets_a_stream_finish_and_scaling_up_serves_again(self, fleet, built):
+        with request(fleet.url, "/v1/completions", LONG | {"max_tokens": 1000, "n": 1}, KEY) as stream:
+            stream.readline()
+            with fleet.snapserve.start("scale", 0) as scaling:
+                assert stream.read().endswith(b"data: [DONE]\n\n")
+        assert scaling.returncode == 0 and fleet.snapserve.json("ps") == []
+        assert status(fleet.url, "/ready") == status(fleet.url, "/v1/completions", LONG, KEY) == 503
+        assert len(fleet.snapserve.json("scale", "tiny", 1)["replicas"]) == 1
+        assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
+
+    def test_stop_leaves_nothing_behind(self, fleet):
+        processes, paths = belongings(fleet.snapserve)
+        assert len(processes) > 3 and len(paths) > 1
+        fleet.snapserve("stop")
+        assert not alive(processes) and not any(path.exists() for path in paths)
+        with pytest.raises(OSError, match="refused"):
+            status(fleet.url, "/health")
+
+
+def test_two_swapped_tensors_fail_the_canary(snapserve, built):
+    store = Store(snapserve.home)
+    swap_tensors(store, "model.layers.0.mlp.down_proj.weight", "model.layers.1.mlp.down_proj.weight")
+    snapserve("verify")
+    with snapserve.start("warm", "--json", *OPTIONS, "--", *VLLM) as warm:
+        said = [line for line in iter(warm.stderr.readline, "")]
+        report = json.load(warm.stdout)
+    assert any("the engine image failed its canary" in line for line in said)
+    assert report["replicas"][0]["weights"] == "source image"
+    assert tokens(report["url"], "tiny", PROMPT) == built.expected
+    assert "failed its canary" in snapserve.json("inspect", engine_names(store)[0])["refused"]
+
+
+def test_a_flipped_byte_with_no_source_to_repair_it_fails_and_names_the_tensor(snapserve):
+    store = Store(snapserve.home)
+    store.set_name("tiny", store.resolve("tiny"), origin="/gone")
+    for image in ("tiny", *engine_names(store)):
+        flip_byte(store, image, "layers.1.mlp.down_proj.weight")
+    assert "layers.1.mlp.down_proj.weight" in snapserve("warm", "tiny", *OPTIONS, "--", *VLLM, code=5).stderr
+    wait_until(lambda: not snapserve.processes(), 30)
+
+
+def test_when_the_agent_is_killed_its_replicas_go_too(snapserve):
+    with snapserve.start("warm", "--foreground", *OPTIONS, "--", *VLLM) as warm:
+        assert status(warm.stdout.readline().strip(), "/ready") == 200
+        processes, paths = belongings(snapserve)
+        processes[0].kill()
+        assert warm.wait() == 1 and "agent went away" in warm.stderr.read()
+    wait_until(lambda: not alive(processes), 30)
+    assert [path.name for path in paths if path.exists()] == ["agent.sock"]
+    assert snapserve.json("warm", "--replicas", 0, *OPTIONS)["replicas"] == []
+
+
+@pytest.mark.parametrize(("replicas", "code"), [(0, 0), (1, 130)], ids=["when ready", "while starting"])
+def test_sigterm_ends_a_foreground_deployment(snapserve, replicas, code):
+    with snapserve.start("warm", "--foreground", "--replicas", replicas, *OPTIONS, "--", *VLLM) as warm:
+        (warm.stderr if replicas else warm.stdout).readline()
+        warm.send_signal(signal.SIGTERM)
+        assert warm.wait() == code
+    assert snapserve.json("ps") == []
+    wait_until(lambda: not snapserve.processes(), 30)
+
+
+def test_a_start_that_fails_says_why_and_leaves_nothing(snapserve):
+    assert "--no-such-option" in snapserve("warm", *OPTIONS, "--", "--no-such-option", code=1).stderr
+    assert "not ready after 0.5 s" in snapserve("warm", *OPTIONS, "--timeout", 0.5, code=1).stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Address already in use" in snapserve("warm", "--port", taken.getsockname()[1], code=3).stderr
+    wait_until(lambda: not snapserve.processes(), 30)
+
+
+def test_plain_vllm_serve_restores_what_snapshot_built(snapserve, built):
+    cpu = ["--dtype", "float32", "--enforce-eager", "--block-size", "32", "--kv-cache-memory-bytes", "64M"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = [built.model, "--load-format", "snapserve", "--host", "127.0.0.1", "--port", port, *VLLM]
+    words += ["--gpu-memory-utilization", "0.03"] if HAS_GPU else cpu
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *map(str, words)]
+    url = f"http://127.0.0.1:{port}/v1"
+
+    def is_up():
+        assert server.poll() is None
+        with contextlib.suppress(OSError):
+            return status(url, "/health") == 200
+
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(command, env=snapserve.environment, stdout=log, stderr=log) as server:
+            try:
+                wait_until(is_up)
+                assert tokens(url, str(built.model), PROMPT) == built.expected
+            finally:
+                server.terminate()
+        log.seek(0)
+        assert "snapserve: Restored and verified rank0" in log.read()

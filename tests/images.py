@@ -1,0 +1,31 @@
+"""Engine images that are wrong in ways that no hash can show."""
+
+import msgspec
+
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.manifest import Manifest
+from snapserve.snapshot.writer import ImageWriter
+
+
+def engine_names(store):
+    return [name.name for name in store.names() if name.name.startswith("engine-")]
+
+
+def rewrite_engine_image(store, change_tensors=list, change_rows=None, **header):
+    (name,) = engine_names(store)
+    with Image.named(store, name) as image, ImageWriter(store) as writer:
+        (part,) = image.header.parts
+        rows = image.manifest.rows.copy()
+        if change_rows:
+            change_rows(rows, part, image.manifest.chunks(part))
+        part = msgspec.structs.replace(part, tensors=change_tensors(part.tensors))
+        writer.commit(Manifest(msgspec.structs.replace(image.header, parts=[part], **header), rows), name)
+
+
+def swap_tensors(store, first, second):
+    def swap(rows, part, chunks):
+        blobs = {tensor.name: tensor.blob for tensor in part.tensors}
+        (a,), (b,) = ((chunks.blob == blobs[name]).nonzero() for name in (first, second))
+        rows[a], rows[b] = rows[b], rows[a]
+
+    rewrite_engine_image(store, change_rows=swap)

@@ -1,0 +1,94 @@
+"""Real `LLM(...)` engines, each in a process of its own, forked from one that has imported vLLM."""
+
+import json
+import multiprocessing
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.conftest import HAS_GPU
+
+PROMPTS = [[5, 80, 131, 17, 402, 9, 33], list(range(100, 140))]
+SETTINGS = {"max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26}
+if HAS_GPU:
+    SETTINGS |= {"gpu_memory_utilization": 0.03, "attention_backend": "TRITON_ATTN"}
+    SETTINGS |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+else:
+    SETTINGS |= {"gpu_memory_utilization": 0.1, "dtype": "float32", "enforce_eager": True, "block_size": 32}
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["tests.plugin.preload"])
+
+
+@dataclass
+class Run:
+    output: object
+    log: str
+
+    @property
+    def said(self):
+        return "\n".join(line.partition("snapserve: ")[2] for line in self.log.splitlines() if "snapserve: " in line)
+
+    @property
+    def restored(self):
+        return self.said.count("Restored and verified")
+
+
+def generate(llm, **options):
+    """Greedy tokens, and the top logprobs at each step."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(temperature=0, max_tokens=12, logprobs=3, ignore_eos=True)
+    # One at a time, because on a GPU the output depends on the batch.
+    results = [
+        llm.generate({"prompt_token_ids": p}, sampling, use_tqdm=False, **options)[0].outputs[0] for p in PROMPTS
+    ]
+    return [
+        {"tokens": list(r.token_ids), "logprobs": [{t: v.logprob for t, v in step.items()} for step in r.logprobs]}
+        for r in results
+    ]
+
+
+def _child(folder, environment, settings, use):
+    os.environ.update(environment)
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    from vllm import LLM
+
+    llm = LLM(**settings)
+    (folder / "output").write_text(json.dumps(use(llm)))
+    if environment["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0":
+        from snapserve_vllm import saving
+
+        saving.wait()
+    llm.llm_engine.engine_core.shutdown()
+
+
+def run(model, load_format="snapserve", use=generate, environment=None, fails=False, **settings):
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "SNAPSERVE_HOME": os.environ["SNAPSERVE_HOME"]}
+    settings = {"model": str(model), "load_format": load_format} | SETTINGS | settings
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        process = _forks.Process(target=_child, args=(folder, variables | (environment or {}), settings, use))
+        process.start()
+        try:
+            process.join()
+        finally:
+            process.kill()
+        log, output = (folder / "log").read_text(errors="replace"), folder / "output"
+        assert output.exists() != fails, log[-6000:]
+        return Run(None if fails else json.loads(output.read_text()), log)
+
+
+def miss_then_hit(model, restores=1, **settings):
+    """Both must give exactly the default loader's tokens and logprobs. Returns those."""
+    expected = run(model, "auto", **settings).output
+    miss = run(model, **settings)
+    assert miss.restored == 0 and miss.said.count("Wrote rank") == restores, miss.said
+    hit = run(model, **settings)
+    assert hit.restored == restores and "Loading from" not in hit.said, hit.said
+    assert miss.output == expected
+    assert hit.output == expected
+    return expected
