@@ -59,7 +59,7 @@ class Deployment:
         async with self._resizing:
             await self._remove([replica for replica in self.replicas if replica.state == "failed"])
             self.shared.wanted = wanted
-            cheapest_first = sorted(self.replicas[::-1], key=lambda r: (r.state == "serving", r.running))
+            cheapest_first = sorted(self.replicas, key=lambda r: (r.state != "serving", -r.running))[::-1]
             await self._remove(cheapest_first[: max(len(self.replicas) - wanted, 0)])
             new: list[Replica] = []
             try:

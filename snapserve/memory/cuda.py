@@ -6,7 +6,6 @@ import functools
 import mmap
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +13,14 @@ from numpy.typing import NDArray
 from snapserve.errors import InputError
 from snapserve.memory import kernel, windows
 from snapserve.memory.device import CHECKSUM, Digests, Extents, Numbers, Progress, no_progress
-from snapserve.memory.driver import Gpu, call, cu, visible_gpus
+from snapserve.memory.driver import Gpu, QuickCalls, call, cu, visible_gpus
 from snapserve.memory.pages import Mapping
 from snapserve.memory.threads import core_count, share_out
 from snapserve.memory.vmm import CudaArena
 from snapserve.units import MIB
 
-WINDOW = 2 * MIB
-SLOTS_PER_READER = 2
+WINDOW = 4 * MIB
+SLOTS = 2
 FEWEST_READERS = 8
 _WARPS_PER_BLOCK = 4
 
@@ -60,34 +59,34 @@ class CudaDevice:
                 call(cu.cuMemHostUnregister, memory.address)
 
     def fill(self, extents: Extents, progress: Progress = no_progress) -> None:
-        """Each reader fills one slot of a pinned ring while the GPU drains its other slots."""
+        """Each reader fills one slot of its pinned ring while the GPU drains the other."""
         reads, writes = windows.staged(extents, WINDOW)
-        readers = min(max(core_count(), FEWEST_READERS), len(reads))
-        ring = Mapping(readers * SLOTS_PER_READER * WINDOW)
-        shares = iter(range(ring.address, ring.address + ring.size, SLOTS_PER_READER * WINDOW))
+        quick = QuickCalls(self._stream)
 
         def work(numbers: Iterator[int]) -> None:
-            share = next(shares)
             with self.current(), contextlib.ExitStack() as undo:
-                events = [self._event(undo) for _ in range(SLOTS_PER_READER)]
+                ring = undo.enter_context(contextlib.closing(Mapping(SLOTS * WINDOW)))
+                # Pinning takes turns inside the driver, and faulting the pages in beforehand does not.
+                ring.populate()
+                undo.enter_context(self.pinned(ring))
+                events = [self._event(undo) for _ in range(SLOTS)]
                 undo.callback(call, cu.cuStreamSynchronize, self._stream)
                 for turn, number in enumerate(numbers):
-                    slot, drained = share + turn % SLOTS_PER_READER * WINDOW, events[turn % SLOTS_PER_READER]
-                    call(cu.cuEventSynchronize, drained)
+                    slot, drained = ring.address + turn % SLOTS * WINDOW, events[turn % SLOTS]
+                    quick.wait(drained)
                     for at, size, file, offset in reads[number]:
                         extents.files[file].read(offset, slot + at, size)
                     for at, size, address in writes[number]:
-                        call(cu.cuMemcpyHtoDAsync, address, slot + at, size, self._stream)
+                        quick.copy_to_gpu(address, slot + at, size)
                         progress(size)
-                    call(cu.cuEventRecord, drained, self._stream)
+                    quick.record(drained)
 
-        with contextlib.closing(ring), self.pinned(ring):
-            share_out(len(reads), readers, work)
+        share_out(len(reads), max(core_count(), FEWEST_READERS), work)
 
-    def _event(self, undo: contextlib.ExitStack) -> Any:
+    def _event(self, undo: contextlib.ExitStack) -> int:
         event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         undo.callback(call, cu.cuEventDestroy, event)
-        return event
+        return int(event)
 
     def write(self, address: int, host_address: int, size: int) -> None:
         """Copy from the host. From pinned memory this runs at the speed of the link."""

@@ -30,6 +30,8 @@ class Extents:
     offset: Numbers
     size: Numbers
     address: Numbers
+    allocation: Numbers | None = None
+    """Numbers the allocations, if there are several: CUDA refuses a copy that spans two, even neighbours."""
 
 
 class Arena(Protocol):

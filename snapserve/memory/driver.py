@@ -1,5 +1,6 @@
 """Checked calls into the CUDA driver."""
 
+import ctypes
 import functools
 import uuid
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ except ImportError as error:
         "GPU memory needs cuda-python, which is not installed. Install snapserve with its `cuda` extra."
     ) from error
 
-__all__ = ["CudaError", "Gpu", "call", "cu", "visible_gpus"]
+__all__ = ["CudaError", "Gpu", "QuickCalls", "call", "cu", "visible_gpus"]
 
 
 class CudaError(SnapserveError):
@@ -24,10 +25,43 @@ class CudaError(SnapserveError):
 def call(function: Any, *arguments: Any) -> Any:
     """Call a driver function, raise on failure, and return its results without the status."""
     status, *results = function(*arguments)
+    _check(function.__name__, status)
+    return results[0] if len(results) == 1 else results
+
+
+def _check(name: str, status: int) -> None:
     if status:
         advice = " Free GPU memory, or use another GPU." if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else ""
-        raise CudaError(f"The CUDA driver refused {function.__name__}: {status.name}.{advice}")
-    return results[0] if len(results) == 1 else results
+        raise CudaError(f"The CUDA driver refused {name}: {cu.CUresult(status).name}.{advice}")
+
+
+class QuickCalls:
+    """The calls of the copy loop, made without giving up the GIL.
+
+    cuda-python gives it up for every call. These take microseconds, and with 16 threads the handovers cost more
+    than the copying.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        library, pointer = ctypes.PyDLL("libcuda.so.1"), ctypes.c_void_p
+        self._stream = int(stream)
+        self._copy, self._record, self._query = (
+            library.cuMemcpyHtoDAsync_v2,
+            library.cuEventRecord,
+            library.cuEventQuery,
+        )
+        self._copy.argtypes = [pointer, pointer, ctypes.c_size_t, pointer]
+        self._record.argtypes, self._query.argtypes = [pointer, pointer], [pointer]
+
+    def copy_to_gpu(self, address: int, pinned_address: int, size: int) -> None:
+        _check("cuMemcpyHtoDAsync", self._copy(address, pinned_address, size, self._stream))
+
+    def record(self, event: int) -> None:
+        _check("cuEventRecord", self._record(event, self._stream))
+
+    def wait(self, event: int) -> None:
+        if self._query(event):
+            call(cu.cuEventSynchronize, cu.CUevent(event))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """Reading a large file into memory by the fastest route it allows."""
 
+import contextlib
 import errno
 import os
+from collections.abc import Iterator
 
-from snapserve.memory.pages import PAGE, Mapping, view
+from snapserve.memory.pages import HUGE_PAGE, PAGE, Mapping, is_on_tmpfs, view
+from snapserve.memory.threads import core_count, share_out
 
 
 class DataFile:
@@ -43,6 +46,20 @@ class DataFile:
             self._pages.close()
             os.close(self._direct)
             self._direct, self._use_direct = None, False
+
+
+def use_huge_pages(descriptor: int) -> None:
+    """On tmpfs, move a finished file to huge pages, from which it is read much faster. Elsewhere, do nothing."""
+    if not is_on_tmpfs(descriptor):
+        return
+    size, step = os.fstat(descriptor).st_size, 32 * HUGE_PAGE
+    with contextlib.closing(Mapping(size, descriptor, shared=True, writable=False)) as pages:
+
+        def work(numbers: Iterator[int]) -> None:
+            for number in numbers:
+                pages.collapse(number * step, min(step, pages.size - number * step))
+
+        share_out(-(-size // step), core_count(), work)
 
 
 def _read(descriptor: int, offset: int, address: int, size: int) -> int:

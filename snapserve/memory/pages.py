@@ -7,7 +7,9 @@ import weakref
 
 PAGE = 4096
 HUGE_PAGE = 2 << 20
-_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+_TMPFS_MAGIC = 0x01021994
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -31,6 +33,11 @@ def view(address: int, size: int) -> memoryview:
     """Raw memory as a buffer. The caller keeps that memory alive."""
     memory: memoryview = _view(address, size, _WRITABLE) if size else memoryview(bytearray())
     return memory
+
+
+def is_on_tmpfs(descriptor: int) -> bool:
+    statfs = (ctypes.c_long * 32)()
+    return not _libc.fstatfs(descriptor, statfs) and bool(statfs[0] == _TMPFS_MAGIC)
 
 
 def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
@@ -57,6 +64,9 @@ class Mapping:
 
     def advise(self, advice: int, offset: int = 0, size: int | None = None) -> bool:
         return not _libc.madvise(self.address + offset, self.size - offset if size is None else size, advice)
+
+    def populate(self) -> None:
+        self.advise(_MADV_POPULATE_WRITE)
 
     def collapse(self, offset: int, size: int) -> bool:
         """Move a range to huge pages, where the kernel can."""

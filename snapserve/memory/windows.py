@@ -54,7 +54,7 @@ def _joins_in_file(extents: Extents) -> np.ndarray:
 def _joins_in_memory(extents: Extents) -> np.ndarray:
     ends = extents.address + extents.size
     joins: np.ndarray = (extents.address[1:] == ends[:-1]) & (extents.size[:-1] % PAGE == 0)
-    return joins
+    return joins if extents.allocation is None else joins & (np.diff(extents.allocation) == 0)
 
 
 def _cut(at: Numbers, sizes: Numbers, joins: np.ndarray, window: int, label: Numbers | None, *places: Numbers) -> Runs:

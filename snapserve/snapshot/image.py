@@ -88,7 +88,7 @@ class Image:
                     return
 
     def load(self, part: Part, device: Device, addresses: Numbers, progress: Progress = no_progress) -> None:
-        """Put each blob of a part at its address, and verify it there."""
+        """Put each blob of a part at its address in one allocation, and verify it there."""
         with self.reader(part) as reader:
             reader.fill(device, slice(None), addresses[reader.chunks.blob] + reader.chunks.offset, progress)
 
@@ -125,13 +125,19 @@ class Reader:
         self._files, self._file, self._offset = files, file, offset
 
     def fill(
-        self, device: Device, which: np.ndarray | slice, addresses: Numbers, progress: Progress = no_progress
+        self,
+        device: Device,
+        which: np.ndarray | slice,
+        addresses: Numbers,
+        progress: Progress = no_progress,
+        apart: bool = False,
     ) -> None:
-        """Copy some chunks to their addresses, and verify them there."""
+        """Copy some chunks to their addresses, and verify them there. Blobs lying `apart` have an allocation each."""
         chunks, file = self.chunks[which], self._file[which]
         if (file < 0).any():
             raise self._image.damage(self._part, chunks.blob[file < 0], "is missing from the store")
-        device.fill(Extents(self._files, file, self._offset[which], chunks.size, addresses), progress)
+        allocation = chunks.blob if apart else None
+        device.fill(Extents(self._files, file, self._offset[which], chunks.size, addresses, allocation), progress)
         self._image.check_chunks(self._part, chunks, device, addresses)
 
     def read_unverified(self, chunk: int, out: NDArray[np.uint8]) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from blake3 import blake3
 
 from snapserve.memory.device import Digests, Numbers
+from snapserve.memory.files import use_huge_pages
 from snapserve.memory.pages import round_up
 from snapserve.snapshot.leases import Draft
 from snapserve.snapshot.manifest import CHUNK_NAME
@@ -89,6 +90,7 @@ class NewPack:
         """Data, then index: an index never promises bytes that a crash could lose."""
         path = self._store.packs / f"{uuid.uuid4().hex}.pack"
         os.ftruncate(self._draft.file.fileno(), self.size)
+        use_huge_pages(self._draft.file.fileno())
         self._draft.publish(path)
         body = _MAGIC + np.array(self._rows, INDEX_ROW).tobytes()
         self._store.write(index_of(path), body + blake3(body).digest())

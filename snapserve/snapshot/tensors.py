@@ -67,5 +67,5 @@ def load_apart(
         chunks = reader.chunks
         for home in {storage.device for storage in storages}:
             here = np.array([storage.device == home for storage in storages])[chunks.blob]
-            reader.fill(torch_memory.settled(home), here, (addresses[chunks.blob] + chunks.offset)[here])
+            reader.fill(torch_memory.settled(home), here, (addresses[chunks.blob] + chunks.offset)[here], apart=True)
     return storages

@@ -79,13 +79,16 @@ def alive(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.fixture(scope="class")
+def fleet(built, tmp_path_factory):
+    with command_with_copy_of(built.store, tmp_path_factory.mktemp("fleet") / "store") as snapserve:
+        words = [built.model, "--name", "tiny", "--api-key", KEY, *OPTIONS, "--", *VLLM]
+        report = snapserve.json("warm", "--replicas", 2, *words)
+        yield SimpleNamespace(snapserve=snapserve, url=report["url"], report=report, words=words)
+
+
 class TestTwoReplicas:
-    @pytest.fixture(scope="class")
-    def fleet(self, built, tmp_path_factory):
-        with command_with_copy_of(built.store, tmp_path_factory.mktemp("fleet") / "store") as snapserve:
-            words = [built.model, "--name", "tiny", "--api-key", KEY, *OPTIONS, "--", *VLLM]
-            report = snapserve.json("warm", "--replicas", 2, *words)
-            yield SimpleNamespace(snapserve=snapserve, url=report["url"], report=report, words=words)
+    """These share one deployment, and the last ones take it apart."""
 
     def test_both_start_from_the_engine_image_and_give_the_default_loaders_tokens(self, fleet, built):
         for replica in fleet.report["replicas"]:
@@ -188,6 +191,7 @@ class TestTwoReplicas:
             stream.readline()
             with fleet.snapserve.start("scale", 0) as scaling:
                 assert stream.read().endswith(b"data: [DONE]\n\n")
+                scaling.communicate()
         assert scaling.returncode == 0 and fleet.snapserve.json("ps") == []
         assert status(fleet.url, "/ready") == status(fleet.url, "/v1/completions", LONG, KEY) == 503
         assert len(fleet.snapserve.json("scale", "tiny", 1)["replicas"]) == 1
@@ -207,9 +211,9 @@ def test_two_swapped_tensors_fail_the_canary(snapserve, built):
     swap_tensors(store, "model.layers.0.mlp.down_proj.weight", "model.layers.1.mlp.down_proj.weight")
     snapserve("verify")
     with snapserve.start("warm", "--json", *OPTIONS, "--", *VLLM) as warm:
-        said = [line for line in iter(warm.stderr.readline, "")]
+        said = warm.stderr.read()
         report = json.load(warm.stdout)
-    assert any("the engine image failed its canary" in line for line in said)
+    assert "the engine image failed its canary" in said
     assert report["replicas"][0]["weights"] == "source image"
     assert tokens(report["url"], "tiny", PROMPT) == built.expected
     assert "failed its canary" in snapserve.json("inspect", engine_names(store)[0])["refused"]

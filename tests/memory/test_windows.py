@@ -40,6 +40,12 @@ def test_both_plans_move_exactly_the_extents(steps, pages):
     assert np.array_equal(through_buffers, expected) and np.array_equal(straight, expected)
 
 
+def test_no_copy_spans_two_allocations():
+    places = np.arange(4) * PAGE
+    extents = Extents([], 0 * places, places, 0 * places + PAGE, places, np.array([0, 0, 0, 1]))
+    assert windows.staged(extents, 4 * PAGE)[1][0] == [[0, 3 * PAGE, 0], [3 * PAGE, PAGE, 3 * PAGE]]
+
+
 def test_neighbours_become_one_read_and_one_copy():
     places = np.arange(8) * PAGE
     reads, writes = windows.staged(Extents([], 0 * places, places, 0 * places + PAGE, places + 64), 8 * PAGE)

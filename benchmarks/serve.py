@@ -1,0 +1,101 @@
+"""`snapserve warm` on the large model, in bf16 and FP8, against the tokens and logprobs of vLLM's default loader.
+
+usage: python -m benchmarks.serve MODEL [-- VLLM ARGUMENTS]
+
+The store is SNAPSERVE_HOME. First the reference engines run and the images are built, all sharing the GPU.
+Then each image is served alone, and that start is timed.
+"""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pynvml
+
+KINDS = {"bf16": [], "fp8": ["--quantization", "fp8"]}
+SMALL_KV = ["--kv-cache-memory-bytes", "2G"]
+
+
+def answers(url: str, model: str) -> list[Any]:
+    choices = []
+    for prompt in ([11, 4242, 97, 31000, 5], list(range(1000, 1300))):
+        body = {"model": model, "prompt": prompt, "max_tokens": 64, "temperature": 0, "logprobs": 3}
+        request = urllib.request.Request(
+            f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        with urllib.request.urlopen(request) as response:
+            choices.append(json.load(response)["choices"][0])
+    return [(choice["text"], choice["logprobs"]["top_logprobs"]) for choice in choices]
+
+
+def with_default_loader(model: str, arguments: list[str]) -> list[Any]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--host=127.0.0.1", f"--port={port}"]
+    command += [*arguments, *SMALL_KV, "--gpu-memory-utilization=0.1", "--uvicorn-log-level=error"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError):
+                    return answers(f"http://127.0.0.1:{port}/v1", model)
+                time.sleep(0.5)
+            raise RuntimeError("vLLM did not start")
+        finally:
+            server.terminate()
+
+
+def snapserve(*words: str) -> str:
+    return subprocess.check_output([sys.executable, "-m", "snapserve", *words], text=True)
+
+
+def warm(model: str, kind: str, options: list[str], arguments: list[str]) -> dict[str, Any]:
+    report: dict[str, Any] = json.loads(
+        snapserve("warm", model, "--name", kind, "--port=0", "--json", *options, "--", *arguments)
+    )
+    return report | {"answers": [answers(report["url"], kind) for _ in report["replicas"]]}
+
+
+def gpu_memory_used() -> str:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0))
+    return f"{memory.used / 1e9:.1f} of {memory.total / 1e9:.1f} GB of GPU memory in use"
+
+
+def judge(label: str, report: dict[str, Any], expected: list[Any]) -> bool:
+    same = all(answer == expected for answer in report["answers"])
+    print(f"{label}: ready after {report['seconds']['total']} s; the default loader's tokens and logprobs: {same}")
+    for replica in report["replicas"]:
+        print(f"  {replica['id']} from the {replica['weights']}: {replica['phases']}")
+    return same and all(replica["weights"] == "engine image" for replica in report["replicas"])
+
+
+def main(model: str, *rest: str) -> None:
+    arguments = {kind: [*rest[1:], *extra] for kind, extra in KINDS.items()}
+    pynvml.nvmlInit()
+    print(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))
+    try:
+        with ThreadPoolExecutor() as pool:
+            sharing = ["--share-gpu", "--replicas=2"]
+            expected = {kind: pool.submit(with_default_loader, model, arguments[kind]) for kind in KINDS}
+            shared = {kind: pool.submit(warm, model, kind, sharing, arguments[kind] + SMALL_KV) for kind in KINDS}
+        passed = [judge(f"{kind}, sharing", shared[kind].result(), expected[kind].result()) for kind in KINDS]
+        print(f"Two replicas of each: {gpu_memory_used()}")
+        for kind in KINDS:
+            snapserve("stop")
+            passed.append(judge(f"{kind}, alone", warm(model, kind, [], arguments[kind]), expected[kind].result()))
+            print(f"  {gpu_memory_used()}")
+    finally:
+        snapserve("stop")
+    print(
+        *(line for line in snapserve("logs", "agent").splitlines() if "Filled" in line or "canary of" in line), sep="\n"
+    )
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
