@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from snapserve.errors import DamagedError, InputError
-from snapserve.snapshot import source, tensors
+from snapserve.snapshot import hub, source, tensors
 from snapserve.snapshot.checkpoint import Checkpoint, read_checkpoint
-from snapserve.snapshot.export import main_part
+from snapserve.snapshot.export import exported_tensors, main_part
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import Tensor
 from snapserve.snapshot.store import Store
@@ -42,7 +42,7 @@ class Origin:
     def tensors(self) -> Weights:
         """The image's tensors, verified. Each has memory of its own, because some models keep one for a while."""
         assert self.image is not None
-        pending = [tensor for tensor in main_part(self.image).tensors if tensor.role in ("parameter", "buffer")]
+        pending = exported_tensors(self.image)
         done = 0
         try:
             for item in _read(self.image, pending):
@@ -69,11 +69,21 @@ def of_checkpoint(loader: StockLoader, model: ModelConfig) -> Origin:
     if not all(file.suffix == ".safetensors" for file in files):
         raise InputError("the checkpoint is not in the safetensors format")
     label = model.model + (f"@{model.revision}" if model.revision and model.revision != "main" else "")
-    store, checkpoint = Store(), read_checkpoint(folder, files)
-    origin = Origin(store, None, checkpoint, str(checkpoint.folder) if os.path.isdir(model.model) else label)
-    with contextlib.suppress(DamagedError):
-        origin.image = source.known_image(store, checkpoint)
-    if checkpoint.shadowed:
+    store, is_local = Store(), os.path.isdir(model.model)
+
+    def look() -> Origin:
+        checkpoint = read_checkpoint(folder, files)
+        origin = Origin(store, None, checkpoint, str(checkpoint.folder) if is_local else label)
+        with contextlib.suppress(DamagedError):
+            origin.image = source.known_image(store, checkpoint)
+        return origin
+
+    origin = look()
+    if origin.image is None and not is_local and folder.parent.name == "snapshots":
+        # vLLM fetches files as it needs them, and one that came later would make the next start miss.
+        hub.add_side_files(model.model, folder)
+        origin = look()
+    if origin.checkpoint and origin.checkpoint.shadowed:
         # The default loader would take whichever copy of a tensor it reads last, and the index decides.
         origin.ensure_image(in_background=False)
     return origin

@@ -22,6 +22,7 @@ logger = logging.getLogger("snapserve")
 
 _LARGEST_SCRATCH = 64 * KIB  # Kernels keep scales, locks and workspaces in parameters this small, and write to them.
 _threads: list[threading.Thread] = []
+_waited_for = threading.Event()
 
 
 def capture(name: str, built: Mapping[str, str], loaded: Inventory) -> Capture:
@@ -31,7 +32,7 @@ def capture(name: str, built: Mapping[str, str], loaded: Inventory) -> Capture:
     except InputError as error:
         raise Unrestorable(str(error).partition(". ")[0]) from None
     for path, tensor in loaded.tensors.items():
-        if path.endswith(".weight") and not tensor.numel() and not built.get(path, "[0]>").endswith("[0]>"):
+        if path.rpartition(".")[2] == "weight" and not tensor.numel() and not built.get(path, "[0]>").endswith("[0]>"):
             raise Unrestorable(f"a kernel has taken {path} into memory of its own")
     weights = {t.blob for t in part.tensors if t.role == "parameter" and part.blobs[t.blob] > _LARGEST_SCRATCH}
     if offloaded := [t.name for t in part.tensors if t.blob in weights.intersection(part.on_host)][:1]:
@@ -69,7 +70,7 @@ def start(
     def run() -> None:
         error = None
         try:
-            while not is_warm():
+            while not (is_warm() or _waited_for.is_set()):
                 if not threading.main_thread().is_alive():
                     return
                 time.sleep(0.01)
@@ -88,8 +89,11 @@ def start(
 
 
 def wait() -> None:
+    """Finish writing now, as before the weights are put to sleep."""
+    _waited_for.set()
     while _threads:
         _threads.pop().join()
+    _waited_for.clear()
 
 
 def _write(origin: Origin, settings: engine.Key, weights: Capture | None, in_background: bool) -> None:

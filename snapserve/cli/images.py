@@ -49,7 +49,7 @@ def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json
             engine_images = report.engine_images
         if not engine_images:
             raise InputError(
-                f"Stored {result.name}, but it can have no engine image: {report.replicas[0].reason}. "
+                f"Stored {result.name}, but it has no engine image, for the reason above. "
                 "Replicas will load from the source image."
             )
     seconds = round(time.monotonic() - started, 3)

@@ -57,6 +57,7 @@ def warm(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = {"replicas": replicas, "share_gpu": share_gpu, "host": host, "port": port, "attached": foreground}
     request = launch.request(arguments, timeout, api_keys, **options)
+    request.unnamed = not (model or name)
     model = model or launch.only_model(store)
     request.name = name or model.rstrip("/") or model
     check_name(request.name)

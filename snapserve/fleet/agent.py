@@ -52,7 +52,9 @@ class Agent:
     async def warm(self, request: Warm, say: Say) -> Deployment:
         """A new deployment that fails to start is taken away again."""
         async with self._changing:
-            running = None if request.build_only else next((d for d in self._served if d.name == request.name), None)
+            same = [d for d in self._served if d.name == request.name]
+            same += [d for d in self._served if request.unnamed and d.request.image == request.image]
+            running = same[0] if same and not request.build_only else None
             if running:
                 running.check_same(request)
                 await self.gateway.listen(request.host, request.port)

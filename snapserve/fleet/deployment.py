@@ -69,6 +69,7 @@ class Deployment:
                 await self._wait_for_all()
             except BaseException:
                 await self._remove([replica for replica in new if replica.state != "serving"])
+                self.shared.wanted = len(self.replicas)
                 raise
 
     async def stop(self) -> None:

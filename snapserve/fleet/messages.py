@@ -29,6 +29,8 @@ class Warm(_Tagged, kw_only=True):
     attached: bool = False
     """Stop the deployment when this connection ends."""
     build_only: bool = False
+    unnamed: bool = False
+    """The user named no model and no deployment, and so means the one that already runs this image."""
 
 
 class Scale(_Tagged):

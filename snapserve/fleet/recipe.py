@@ -12,7 +12,7 @@ from snapserve.errors import InputError
 from snapserve.fleet import gpus
 from snapserve.fleet.arenas import ArenaKey
 from snapserve.fleet.arguments import Arguments, fit_cpu, with_defaults
-from snapserve.fleet.ledger import ENGINE_OVERHEAD, Need, Placement
+from snapserve.fleet.ledger import Need, Placement
 from snapserve.fleet.messages import REPLICA_VARIABLE, TARGET, Warm
 from snapserve.memory.host import available_memory
 from snapserve.snapshot import engine, memos
@@ -70,10 +70,12 @@ class Recipe:
         defaults: dict[str, object] = {"served-model-name": self.request.name, **self._cpu_settings}
         defaults["disable-access-log-for-endpoints"] = "/health"
         if placement and placement.kv_size:
-            # With a fixed KV size this only feeds vLLM's check at start, which counts the mapped weights too.
-            wanted = placement.need.weights + placement.kv_size + ENGINE_OVERHEAD // 2
+            # With a fixed KV size, the utilisation only feeds vLLM's check for free memory at start.
             total = min(total for _, total in gpus.memory(list(placement.gpus)).values())
-            defaults |= {"kv-cache-memory-bytes": placement.kv_size, "gpu-memory-utilization": f"{wanted / total:.4f}"}
+            defaults |= {
+                "kv-cache-memory-bytes": placement.kv_size,
+                "gpu-memory-utilization": f"{placement.kv_size / total:.6f}",
+            }
         return [
             *(self.request.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(self._view)),
             *self.arguments.without("load-format"),

@@ -69,7 +69,7 @@ class Replica:
         self.error: SnapserveError | None = None
         self.models: set[str] = set()
         self.session: aiohttp.ClientSession | None = None
-        self.workers = Workers(shared.arenas)
+        self.workers = Workers(shared.arenas, sizes_itself=placement is not None and placement.kv_size is None)
         self.settled = asyncio.Event()
         """Set once it has served or failed."""
         self.cleared = asyncio.Event()

@@ -23,8 +23,9 @@ Slot = tuple[str, str]
 
 
 class Workers:
-    def __init__(self, arenas: Arenas) -> None:
-        self._arenas = arenas
+    def __init__(self, arenas: Arenas, sizes_itself: bool) -> None:
+        """An engine that `sizes_itself` profiles its GPU, and must know what is already there for it."""
+        self._arenas, self._sizes_itself = arenas, sizes_itself
         self.held: dict[Slot, ArenaKey] = {}
         self.loaded: dict[Slot, Loaded] = {}
         self.saved: dict[Slot, Saved] = {}
@@ -61,7 +62,7 @@ class Workers:
         match message:
             case CountArenas():
                 size = 0
-                for key in [key for key in self.held.values() if key.gpu == message.gpu]:
+                for key in [key for key in self.held.values() if key.gpu == message.gpu and self._sizes_itself]:
                     # A failed fill takes no memory. The worker hears of it when it asks for that arena.
                     with contextlib.suppress(SnapserveError, KeyError):
                         size += (await self._arenas.filled(key)).size

@@ -72,7 +72,8 @@ def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint
     shards = sorted(set(weight_map.values())) or chosen
     _check_complete(folder, shards, listed=bool(weight_map))
     side_files = [name for name in names if selection.is_side_file(name) and name not in shards]
-    watched = [folder / name for name in sorted({*chosen, *shards, *side_files})]
+    used = {*chosen, *shards, *side_files}
+    watched = [folder / name for name in sorted(used)]
     fingerprint = _settled_fingerprint(watched)
     tensors, metadata, shadowed = _read_shards(folder, shards, weight_map)
     return Checkpoint(
@@ -82,9 +83,7 @@ def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint
         tensors=sorted(tensors, key=lambda tensor: (_natural(tensor.name), tensor.name)),
         metadata=metadata,
         files={name: (folder / name).stat().st_size for name in side_files},
-        left_out=sorted(
-            {name.partition("/")[0] + "/" * ("/" in name) for name in names if folder / name not in watched}
-        ),
+        left_out=sorted({name.partition("/")[0] + "/" * ("/" in name) for name in names if name not in used}),
         shadowed=shadowed,
         watched=watched,
         fingerprint=fingerprint,

@@ -1,5 +1,6 @@
 """Fetching a checkpoint from the Hugging Face hub, through its usual cache."""
 
+import contextlib
 import glob
 import re
 from pathlib import Path
@@ -17,14 +18,20 @@ def is_hub_id(text: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", text, re.ASCII))
 
 
+def add_side_files(repo: str, folder: Path) -> None:
+    """Complete a folder of the hub's cache that another program has filled only in part, if the hub can be asked."""
+    with contextlib.suppress(SnapserveError):
+        HubModel(f"{repo}@{folder.name}", cache=folder.parents[2]).download_side_files()
+
+
 class HubModel:
     """`org/name[@revision]` as the hub has it now, or as the cache has it when the hub cannot be asked."""
 
-    def __init__(self, reference: str) -> None:
+    def __init__(self, reference: str, cache: Path | None = None) -> None:
         from huggingface_hub import HfApi, errors
 
         self._repo, _, revision = reference.partition("@")
-        self._revision = revision or None
+        self._revision, self._cache = revision or None, cache
         self._names: list[str] = []
         self._failure = ""
         self.commit: str | None = None
@@ -46,17 +53,27 @@ class HubModel:
         if not self._names:
             return self._cached()
         _, weights = selection.choose_weights(self._names, self._repo)
-        folder = self._fetch(weights + [name for name in self._names if selection.is_side_file(name)])
+        folder = self._fetch(weights + self._side_files)
         if weights[0].endswith(selection.INDEX_SUFFIX):
             folder = self._fetch([*weights, *set(read_weight_map(folder / weights[0]).values())], folder.name)
         return folder
 
+    def download_side_files(self) -> None:
+        if self._side_files:
+            self._fetch(self._side_files)
+
+    @property
+    def _side_files(self) -> list[str]:
+        return [name for name in self._names if selection.is_side_file(name)]
+
     def _fetch(self, names: list[str], revision: str | None = None) -> Path:
         from huggingface_hub import errors, snapshot_download
 
-        patterns = [glob.escape(name) for name in names]
+        patterns, revision = [glob.escape(name) for name in names], revision or self._revision
         try:
-            return Path(snapshot_download(self._repo, revision=revision or self._revision, allow_patterns=patterns))
+            return Path(
+                snapshot_download(self._repo, revision=revision, allow_patterns=patterns, cache_dir=self._cache)
+            )
         except errors.GatedRepoError:
             raise self._gated() from None
         except Exception as error:

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from snapserve.errors import InputError
-from snapserve.snapshot.export import main_part
+from snapserve.snapshot.export import exported_tensors
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.safetensors import encode_header
 
@@ -24,7 +24,7 @@ def write_view(image: Image) -> Path:
             draft.mkdir(exist_ok=True)
             image.write_files(draft)
             # vLLM reads headers to decide on weight tying. With no data behind it, no other loader can serve this.
-            header = encode_header(main_part(image).tensors, image.header.metadata)
+            header = encode_header(exported_tensors(image), image.header.metadata)
             (draft / f"{image.header.layout}.safetensors").write_bytes(header)
             (draft / _MARKER).write_text(image.id)
             for path in [path for path in draft.rglob("*") if path.is_file()]:

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from tests.checkpoints import flip_byte, llama_tensors, write_llama
 from tests.command import Command, ask, request, status, tokens, wait_until
@@ -151,6 +152,7 @@ class TestTwoReplicas:
     def test_repeating_warm_changes_nothing(self, fleet):
         before = fleet.snapserve.json("ps")
         assert fleet.snapserve("warm", "--replicas", 2, *fleet.words).stdout == fleet.url + "\n"
+        assert fleet.snapserve.json("warm", *fleet.words[3:])["deployment"] == "tiny"
         assert fleet.snapserve.json("ps") == before
 
     def test_other_weights_under_a_running_name_are_refused(self, fleet, tmp_path):
@@ -204,6 +206,14 @@ class TestTwoReplicas:
         assert not alive(processes) and not any(path.exists() for path in paths)
         with pytest.raises(OSError, match="refused"):
             status(fleet.url, "/health")
+
+
+def test_an_embedding_model_has_a_canary_too(snapserve, built):
+    report = snapserve.json("warm", built.model, "--name", "e", *OPTIONS, "--", *VLLM, "--runner", "pooling")
+    (replica,) = report["replicas"]
+    with Image(Store(snapserve.home), replica["image"]) as image:
+        assert image.header.canary.route == "/pooling" and len(image.header.canary.values) == 256
+    assert len(ask(report["url"], "/v1/embeddings", {"model": "e", "input": "t5 t6"})["data"][0]["embedding"]) == 256
 
 
 def test_two_swapped_tensors_fail_the_canary(snapserve, built):

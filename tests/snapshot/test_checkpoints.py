@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -177,6 +178,22 @@ def test_an_unchanged_checkpoint_is_not_read_again_and_a_changed_byte_is_noticed
 def test_two_folders_with_one_name_do_not_take_each_others(store, tmp_path):
     folders = [write_checkpoint(tmp_path / run / "final", {"w": torch.ones(n + 1)}) for n, run in enumerate("ab")]
     assert [snapserve.snapshot_checkpoint(folder).name for folder in folders * 2] == ["final", "b/final"] * 2
+
+
+def test_a_hub_id_that_has_moved_on_is_not_served_stale(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    repository = tmp_path / "hub/models--org--model"
+    (repository / "refs").mkdir(parents=True)
+    for seed, commit in enumerate(("a" * 40, "b" * 40)):
+        write_checkpoint(repository / "snapshots" / commit, some_tensors(seed))
+        (repository / "refs/main").write_text(commit)
+        with source.current(store, "org/model") as image:
+            assert same_tensors(snapserve.load_tensors(image.id), some_tensors(seed))
+    with source.current(store, f"org/model@{'a' * 40}") as image:
+        assert same_tensors(snapserve.load_tensors(image.id), some_tensors(0))
+    shutil.rmtree(repository)
+    with source.current(store, "org/model") as image:
+        assert same_tensors(snapserve.load_tensors(image.id), some_tensors(1))
 
 
 def test_a_hub_id_is_read_from_the_cache_when_the_hub_is_out_of_reach(store):
