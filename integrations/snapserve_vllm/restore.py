@@ -33,6 +33,11 @@ def take_inventory(model: torch.nn.Module, path: str) -> Inventory:
     return inventory
 
 
+def final_attributes(inventory: Inventory) -> dict[str, str]:
+    """Once a model is loaded, a tensor without data differs from one with it."""
+    return inventory.attributes | {path: "<no data>" for path, tensor in inventory.tensors.items() if tensor.is_meta}
+
+
 def check_as_built(part: Part, built: Inventory) -> None:
     expected = {name: text for name, text in {**part.attributes, **part.as_built}.items() if text is not None}
     if differences := _differences(expected, built.attributes):
@@ -120,7 +125,8 @@ def check(image: Image, part: Part, restored: Inventory) -> None:
     """Compare every tensor's layout, sharing and bytes, and every attribute, with what was saved."""
     found, storages = describe(restored, part.name)
     # An attribute that is None and one that is absent are the same to `getattr(layer, name, None)`.
-    attributes = {name: text for name, text in restored.attributes.items() if text != "None" or name in part.attributes}
+    final = final_attributes(restored)
+    attributes = {name: text for name, text in final.items() if text != "None" or name in part.attributes}
     differences = _differences(_layouts(part), _layouts(found)) + _differences(part.attributes, attributes)
     if not differences:
         changed = Capture(found, storages).differing(image.manifest.chunks(part).rows["checksum"])

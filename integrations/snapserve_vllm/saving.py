@@ -16,7 +16,7 @@ from snapserve.snapshot.writer import ImageWriter
 from snapserve.units import KIB, format_size
 from snapserve_vllm import upstream
 from snapserve_vllm.origin import Origin
-from snapserve_vllm.restore import Unrestorable
+from snapserve_vllm.restore import Unrestorable, final_attributes
 
 logger = logging.getLogger("snapserve")
 
@@ -42,14 +42,9 @@ def capture(name: str, built: Mapping[str, str], loaded: Inventory) -> Capture:
         # Serving may change these before the background copy runs, and host copies cost the KV cache nothing.
         storage = storages[blob]
         storages[blob] = storage.clone() if storage.device.type == "cpu" else storage.cpu()
-    as_built = {
-        path: built.get(path)
-        for path in {**built, **loaded.attributes}
-        if built.get(path) != loaded.attributes.get(path)
-    }
-    return Capture(
-        msgspec.structs.replace(part, private=private, attributes=loaded.attributes, as_built=as_built), storages
-    )
+    final = final_attributes(loaded)
+    as_built = {path: built.get(path) for path in {**built, **final} if built.get(path) != final.get(path)}
+    return Capture(msgspec.structs.replace(part, private=private, attributes=final, as_built=as_built), storages)
 
 
 def start(

@@ -66,8 +66,8 @@ def warm(
         ready = False
         try:
             with launch.send(store, request) as (report, connection):
-                _print_report(report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json)
                 ready = True
+                _print_report(report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json)
                 while foreground and isinstance(event := connection.receive(), Event):
                     terminal.note(event.text)
         except KeyboardInterrupt:
