@@ -7,11 +7,12 @@ from functools import partial
 
 from snapserve.errors import InputError, SnapserveError
 from snapserve.fleet import gpus
+from snapserve.fleet.admission import Shared
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.ledger import Ledger
 from snapserve.fleet.messages import Warm
 from snapserve.fleet.recipe import Recipe
-from snapserve.fleet.replica import Replica, Shared
+from snapserve.fleet.replica import Replica
 from snapserve.snapshot.image import Image
 
 logger = logging.getLogger("snapserve")

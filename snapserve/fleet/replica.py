@@ -6,22 +6,17 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import aiohttp
 
 from snapserve.errors import DamagedError, SnapserveError
-from snapserve.fleet import channel
-from snapserve.fleet.arenas import Arenas
+from snapserve.fleet import admission, channel
+from snapserve.fleet.admission import Shared
 from snapserve.fleet.canary import Prober
 from snapserve.fleet.ledger import Placement
-from snapserve.fleet.messages import TARGET, ReplicaStatus
+from snapserve.fleet.messages import ReplicaStatus
 from snapserve.fleet.process import EngineProcess
-from snapserve.fleet.recipe import Recipe, Use
 from snapserve.fleet.workers import Workers
-from snapserve.snapshot import engine
-from snapserve.snapshot.image import Image
-from snapserve.snapshot.manifest import Canary
 
 logger = logging.getLogger("snapserve")
 
@@ -31,29 +26,6 @@ _SILENCE_SECONDS = 60
 _DRAIN_SECONDS = 30
 _MOST_RESTARTS = 5  # In a row, each within _STABLE_SECONDS of serving.
 _STABLE_SECONDS = 60
-
-
-@dataclass
-class Shared:
-    """What the replicas of one deployment have in common."""
-
-    recipe: Recipe
-    source: Image
-    arenas: Arenas
-    say: Callable[[str], None]
-    wanted: int = 0
-    canary: Canary | None = None
-    canary_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    maps_weights: bool = True
-    engine_images: list[str] = field(default_factory=list)
-    adapters: list[tuple[str, bytes]] = field(default_factory=list)
-    """Requests that loaded or unloaded LoRA adapters, to repeat on each new engine."""
-
-    @property
-    def headers(self) -> dict[str, str]:
-        """Engines check keys too when those came from a config file."""
-        keys = self.recipe.request.api_keys
-        return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
 
 
 class _StartAgain(Exception):
@@ -201,11 +173,7 @@ class Replica:
             async with asyncio.timeout(recipe.request.timeout):
                 await self._wait_for_engine()
                 up = time.monotonic()
-                await self._check_canary(Prober(session, shared.headers))
-                await self._record_image(started)
-                for route, body in list(shared.adapters):
-                    (await session.post(route, data=body, headers=shared.headers | _JSON)).release()
-                await self.refresh_models()
+                await self._admit(session, started)
         except TimeoutError:
             raise self._failure(f"was not ready after {recipe.request.timeout:g} s. Raise --timeout") from None
         except aiohttp.ClientError as error:
@@ -256,64 +224,23 @@ class Replica:
         origin = f"the source image, because {'; '.join(reasons)}" if reasons else "the engine image"
         self._shared.say(f"{self.id}: loaded from {origin}")
 
-    async def _check_canary(self, prober: Prober) -> None:
-        shared, targets = self._shared, self.workers.targets
-        with contextlib.ExitStack() as held:
-            images = [held.enter_context(Image(shared.source.store, i)) for i in {r.restored for r in targets} if i]
-            async with shared.canary_lock:
-                shared.canary = shared.canary or next((image.header.canary for image in images), None)
-                if shared.canary is None:
-                    try:
-                        shared.canary = await prober.record(
-                            targets[0].dtype, targets[0].vocabulary, targets[0].max_length
-                        )
-                    except SnapserveError as error:
-                        raise SnapserveError(f"Replica {self.id} can have no canary: {error}") from None
-                    return
-            deviation = await prober.deviation(shared.canary)
-            logger.info("The canary of %s is off by %.3g of %.3g.", self.id, deviation, shared.canary.tolerance)
-            if deviation <= shared.canary.tolerance:
-                return
-            failure = f"failed its canary (off by {deviation:.3g}, where {shared.canary.tolerance:.3g} is allowed)"
-            if not images:
-                raise DamagedError(
-                    f"Replica {self.id} {failure} with verified weights, and takes no traffic. "
-                    "Check the GPU, or remove the engine image with `snapserve rm` if the software has changed."
-                )
-            for image in images:
-                await asyncio.to_thread(engine.refuse, image, f"a replica {failure}")
-        shared.say(f"{self.id}: the engine image {failure}. Starting again from the source image.")
-        await self._end_engine()
-        await self.workers.drop(*self.workers.held)
-        raise _StartAgain
-
-    async def _record_image(self, started: float) -> None:
-        """Wait for the parts being written, add the canary to their image, and note what this recipe loads."""
-        shared, workers, store = self._shared, self.workers, self._shared.source.store
+    async def _admit(self, session: aiohttp.ClientSession, started: float) -> None:
+        shared, workers = self._shared, self.workers
+        if not await admission.passes_canary(shared, self.id, workers, Prober(session, shared.headers)):
+            await self._end_engine()
+            await workers.drop(*workers.held)
+            raise _StartAgain
         if workers.saving:
             shared.say(f"{self.id}: writing the engine image")
         while workers.saving:
             await self._pause()
-        uses = []
-        for slot, report in workers.loaded.items():
-            saved = workers.saved.get(slot)
-            if saved and saved.error:
-                shared.say(f"{self.id}: no engine image was written: {saved.error}")
-            if name := report.image_name if not saved or not saved.error else None:
-                gpu = self.placement.gpus.index(report.gpu) if self.placement and report.gpu else None
-                uses.append(Use(report.role, report.part, name, gpu))
-        names = [use.image_name for use in uses if use.role == TARGET]
-        if len(names) < len(workers.targets):
-            shared.maps_weights = False
-            return
-        built = any(report.saving for report in workers.targets)
-        if built and shared.canary:
-            await asyncio.to_thread(engine.set_canary, store, names[0], shared.canary)
-        await asyncio.to_thread(shared.recipe.learn, uses)
-        shared.engine_images = sorted({use.image_name for use in uses})
-        if built and self._builds:
+        if await admission.complete_image(shared, self.id, workers, self.placement) and self._builds:
             self._phases["engine image"] = time.monotonic() - started
             raise _StartAgain
+        for route, body in list(shared.adapters):
+            headers = shared.headers | {"Content-Type": "application/json"}
+            (await session.post(route, data=body, headers=headers)).release()
+        await self.refresh_models()
 
     async def refresh_models(self) -> None:
         """Learn the names that it answers to, which include its LoRA adapters."""
@@ -335,6 +262,3 @@ class Replica:
                 raise self._failure("lost its engine")
             elif time.monotonic() - answered > _SILENCE_SECONDS:
                 raise self._failure(f"has not answered for {_SILENCE_SECONDS} s")
-
-
-_JSON = {"Content-Type": "application/json"}

@@ -1,0 +1,25 @@
+"""The import rules of the architecture page."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["snapserve.memory", "snapserve.snapshot", "snapserve.fleet", "snapserve_vllm", "snapserve.cli"]
+
+
+def imports():
+    for path in [*ROOT.glob("snapserve/*/*.py"), *ROOT.glob("integrations/*/*.py")]:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("integrations.")
+        yield from ((module, name) for name in re.findall(r"^ *(?:from|import) ([\w.]+)", path.read_text(), re.M))
+
+
+def layer(module):
+    return next((number for number, name in enumerate(LAYERS) if module.startswith(name)), -1)
+
+
+def test_imports_run_one_way():
+    assert [(module, name) for module, name in imports() if layer(name) > layer(module)] == []
+
+
+def test_one_file_imports_vllm():
+    assert {module for module, name in imports() if name.split(".")[0] == "vllm"} == {"snapserve_vllm.upstream"}
