@@ -197,6 +197,20 @@ def small_image(root: Path) -> None:
     snapserve.snapshot_module(module, "model", store=root)
 
 
+def measure(model: Path, disk: Path, results: dict[str, Any]) -> None:
+    with tempfile.TemporaryDirectory(dir=model.parent) as folder:
+        store, small = Path(folder, "store"), Path(folder, "small")
+        results["snapshot"] = timed(lambda: snapserve.snapshot_checkpoint(model, "model", store=store))
+        results["tmpfs"] = from_tmpfs(model, store)
+        results["pinned"] = in_new_process(from_pinned_copy, store)
+        in_new_process(small_image, small)
+        results["memory"] = [in_new_process(extra_memory, root) for root in (store, small)]
+        results["again"] = in_new_process(snapshot_again, store)
+    with tempfile.TemporaryDirectory(dir=disk) as folder:
+        snapserve.snapshot_checkpoint(model, "model", store=folder)
+        results["disk"] = from_disk(Path(folder))
+
+
 def report(results: dict[str, Any]) -> None:
     median, size = statistics.median, results["memory"][0]["model"]
 
@@ -224,19 +238,11 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     results: dict[str, Any] = {"gpu": in_new_process(torch.cuda.get_device_name)}
-    with tempfile.TemporaryDirectory(dir=options.model.parent) as folder:
-        store, small = Path(folder, "store"), Path(folder, "small")
-        results["snapshot"] = timed(lambda: snapserve.snapshot_checkpoint(options.model, "model", store=store))
-        results["tmpfs"] = from_tmpfs(options.model, store)
-        results["pinned"] = in_new_process(from_pinned_copy, store)
-        in_new_process(small_image, small)
-        results["memory"] = [in_new_process(extra_memory, root) for root in (store, small)]
-        results["again"] = in_new_process(snapshot_again, store)
-    with tempfile.TemporaryDirectory(dir=options.disk) as folder:
-        snapserve.snapshot_checkpoint(options.model, "model", store=folder)
-        results["disk"] = from_disk(Path(folder))
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=2))
+    try:
+        measure(options.model, options.disk, results)
+    finally:
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=2))
     report(results)
 
 

@@ -39,14 +39,14 @@ def with_instanttensor(folder: Path, whole: bool = False, **settings: Any) -> Lo
         yield dict(file.tensors())
 
 
-def with_fastsafetensors(folder: Path, pipelined: bool = False, **settings: Any) -> Loaded:
+def with_fastsafetensors(folder: Path, pipelined: bool = False, block: int = 16 << 30, **settings: Any) -> Loaded:
     if pipelined:
         loader = ParallelLoader(None, _files(folder), device=GPU, nogds=True, use_tqdm_on_load=False, **settings)
         yield dict(loader.iterate_weights())
         return
     loader = fastsafetensors.SafeTensorsFileLoader(None, GPU, nogds=True, **settings)
     loader.add_filenames({0: _files(folder)})
-    buffers = loader.copy_files_to_device(max_copy_block_size=256 * MIB)
+    buffers = loader.copy_files_to_device(max_copy_block_size=block)
     yield {name: buffers.get_tensor(name) for name in loader.get_keys()}
 
 
@@ -54,7 +54,7 @@ def with_runai(folder: Path, concurrency: int = 16, device: str = GPU) -> Loaded
     os.environ["RUNAI_STREAMER_CONCURRENCY"] = str(concurrency)
     with runai_model_streamer.SafetensorsStreamer() as streamer:
         streamer.stream_files(_files(folder), device=device)
-        yield {name: tensor.to(GPU, copy=True) for name, tensor in streamer.get_tensors()}
+        yield {name: tensor.to(GPU) for name, tensor in streamer.get_tensors()}
 
 
 def with_safetensors(folder: Path, threads: int = 1, **settings: Any) -> Loaded:
@@ -76,7 +76,12 @@ PEERS: dict[str, tuple[Callable[..., Loaded], list[dict[str, Any]]]] = {
     ),
     "fastsafetensors": (
         with_fastsafetensors,
-        [{}, {"bbuf_size_kb": 64 * 1024}, {"pipelined": True}, {"pipelined": True, "queue_size": 2}],
+        [
+            {},
+            {"block": 256 * MIB},
+            {"block": 256 * MIB, "bbuf_size_kb": 64 * 1024},
+            {"pipelined": True, "queue_size": 2},
+        ],
     ),
     "Run:ai streamer": (with_runai, [{}, {"device": "cpu"}]),
     "safetensors": (with_safetensors, [{"threads": 5}, {"threads": 5, "backend": "pread"}]),
