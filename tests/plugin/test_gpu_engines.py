@@ -1,11 +1,9 @@
 """Engine settings that need a GPU, each with CUDA graphs on."""
 
-import functools
-
 import pytest
 import torch
 
-from tests.checkpoints import llama_tensors, write_adapter, write_llama
+from tests.checkpoints import llama_tensors, write_llama
 from tests.images import engine_names
 from tests.plugin.engines import generate, miss_then_hit, run
 
@@ -65,18 +63,6 @@ def test_a_draft_model_has_an_image_of_its_own(store, tiny, tmp_path):
     settings = {"speculative_config": draft, "disable_log_stats": False, "use": generate_and_count_accepted}
     _, (accepted,) = miss_then_hit(tiny, restores=2, **settings)
     assert accepted > 0 and len(engine_names(store)) == 2
-
-
-def generate_with_and_without(adapter, llm):
-    from vllm.lora.request import LoRARequest
-
-    return generate(llm, lora_request=LoRARequest("adapter", 1, adapter)), generate(llm)
-
-
-def test_lora_adapters_go_on_restored_weights(tiny, tmp_path):
-    use = functools.partial(generate_with_and_without, str(write_adapter(tmp_path / "adapter")))
-    adapted, plain = miss_then_hit(tiny, enable_lora=True, use=use)
-    assert adapted != plain
 
 
 def sleep_and_generate(llm):

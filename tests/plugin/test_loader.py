@@ -1,5 +1,6 @@
 """`--load-format snapserve` in real vLLM."""
 
+import functools
 import os
 import shutil
 
@@ -11,11 +12,11 @@ import snapserve
 from snapserve.snapshot import removal
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.verify import damaged_names
-from tests.checkpoints import flip_byte, llama_tensors, write_llama
+from tests.checkpoints import flip_byte, llama_tensors, write_adapter, write_llama
 from tests.conftest import HAS_GPU
 from tests.hub_models import GPT2, SMOL
 from tests.images import engine_names, rewrite_engine_image
-from tests.plugin.engines import miss_then_hit, run
+from tests.plugin.engines import generate, miss_then_hit, run
 
 pytestmark = pytest.mark.vllm
 on_the_cpu = pytest.mark.skipif(HAS_GPU, reason="runs where the hub's models and several CPU ranks are at hand")
@@ -148,6 +149,28 @@ def test_a_store_that_cannot_be_written_costs_only_a_warning(store, built, tmp_p
 def test_a_script_with_the_engine_in_its_own_process_leaves_an_image(store, built):
     first = run(built[0], environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
     assert first.output[0]["tokens"] == built[1][0]["tokens"] and len(engine_names(store)) == 1
+
+
+def generate_with_and_without(adapter, llm):
+    from vllm.lora.request import LoRARequest
+
+    return generate(llm, lora_request=LoRARequest("adapter", 1, adapter)), generate(llm)
+
+
+def test_lora_adapters_go_on_restored_weights(store, built, tmp_path):
+    use = functools.partial(generate_with_and_without, str(write_adapter(tmp_path / "adapter")))
+    adapted, plain = miss_then_hit(built[0], enable_lora=True, use=use)
+    assert adapted != plain
+
+
+def reload_and_generate(llm):
+    llm.collective_rpc("reload_weights")
+    return generate(llm)
+
+
+def test_restored_weights_can_be_reloaded(tiny):
+    result = run(tiny[0], use=reload_and_generate)
+    assert result.restored and result.output == tiny[1]
 
 
 def embed(llm):
