@@ -179,6 +179,7 @@ class _Load:
             restore.install(model, part, storages)
             with restore.NoWrites(part, storages):
                 self._loader.finish_restored(model, self._model_config, self._device)
+            restore.move_back(model, part, storages)
             restore.check(image, part, restore.take_inventory(model, path))
             return model
         except DamagedError as damage:

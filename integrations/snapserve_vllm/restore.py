@@ -121,6 +121,14 @@ class NoWrites(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+def move_back(model: torch.nn.Module, part: Part, storages: tensors.Storages) -> None:
+    """Processing makes some small tensors anew on the host, where loading had left them on the GPU."""
+    for saved in part.tensors:
+        found, device = slots.get(model, saved.name), storages[saved.blob].device
+        if saved.role == "attribute" and type(found) is torch.Tensor and found.is_cpu and device.type != "cpu":
+            slots.put(model, saved.name, found.to(device))
+
+
 def check(image: Image, part: Part, restored: Inventory) -> None:
     """Compare every tensor's layout, sharing and bytes, and every attribute, with what was saved."""
     found, storages = describe(restored, part.name)

@@ -81,14 +81,18 @@ def _literal(value: Any, depth: int = 0) -> str | None:
     if type(value) not in (list, tuple, torch.Size, set, frozenset, dict) or depth > _DEEPEST:
         return None
     items = []
-    for item in value.items() if isinstance(value, dict) else value:
-        text = None if isinstance(item, torch.dtype) else _literal(item, depth + 1)
-        if text is None:
+    for item in value:
+        members = (item, value[item]) if isinstance(value, dict) else (item,)
+        texts = [None if isinstance(member, torch.dtype) else _literal(member, depth + 1) for member in members]
+        if None in texts:
             return None
-        items.append(text)
+        items.append(": ".join(map(str, texts)))
+    # Built from the items' texts, because `repr` orders a set, at any depth, differently in each process.
     if isinstance(value, set | frozenset):
         return "{" + ", ".join(sorted(items)) + "}" if value else "set()"
-    return repr(tuple(value) if isinstance(value, torch.Size) else value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(items) + "}"
+    return f"[{', '.join(items)}]" if isinstance(value, list) else f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def _description(value: object) -> str:

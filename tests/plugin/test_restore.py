@@ -125,6 +125,14 @@ def test_a_weight_that_changes_before_the_background_copy_is_not_stored(store):
             capture.save(writer)
 
 
+def test_sets_at_any_depth_are_recorded_in_an_order_that_every_process_shares(restore):
+    model = Model()
+    # These two collide in a small set, so the one that is added first comes first.
+    model.shards, model.again = {"weight": [(set(range(0, 9, 8)),)]}, {"weight": [(set(range(8, -1, -8)),)]}
+    attributes = restore.take_inventory(model, "path").attributes
+    assert attributes["shards"] == attributes["again"] == "{'weight': [({0, 8},)]}"
+
+
 def test_only_large_tensors_are_built_without_memory():
     from snapserve_vllm.hollow import Hollow
 
