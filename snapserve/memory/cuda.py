@@ -5,6 +5,7 @@ import ctypes
 import functools
 import mmap
 import threading
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,8 +20,8 @@ from snapserve.memory.threads import core_count, share_out
 from snapserve.memory.vmm import CudaArena
 from snapserve.units import MIB
 
-WINDOW = 4 * MIB
-SLOTS = 2
+WINDOW = 8 * MIB  # Each window costs a handover of the GIL, and each byte of the ring must be pinned.
+SPARE_SLOTS = 4
 FEWEST_READERS = 8
 _WARPS_PER_BLOCK = 4
 
@@ -59,29 +60,41 @@ class CudaDevice:
                 call(cu.cuMemHostUnregister, memory.address)
 
     def fill(self, extents: Extents, progress: Progress = no_progress) -> None:
-        """Each reader fills one slot of its pinned ring while the GPU drains the other."""
+        """Readers fill the slots of a pinned ring, each taking the one that the GPU was given longest ago."""
         reads, writes = windows.staged(extents, WINDOW)
+        readers = min(max(core_count(), FEWEST_READERS), len(reads))
         quick = QuickCalls(self._stream)
 
         def work(numbers: Iterator[int]) -> None:
-            with self.current(), contextlib.ExitStack() as undo:
-                ring = undo.enter_context(contextlib.closing(Mapping(SLOTS * WINDOW)))
-                # Pinning takes turns inside the driver, and faulting the pages in beforehand does not.
-                ring.populate()
-                undo.enter_context(self.pinned(ring))
-                events = [self._event(undo) for _ in range(SLOTS)]
-                undo.callback(call, cu.cuStreamSynchronize, self._stream)
-                for turn, number in enumerate(numbers):
-                    slot, drained = ring.address + turn % SLOTS * WINDOW, events[turn % SLOTS]
-                    quick.wait(drained)
-                    for at, size, file, offset in reads[number]:
-                        extents.files[file].read(offset, slot + at, size)
-                    for at, size, address in writes[number]:
-                        quick.copy_to_gpu(address, slot + at, size)
-                        progress(size)
-                    quick.record(drained)
+            with self.current():
+                for number in numbers:
+                    slot, drained = ring.popleft()
+                    try:
+                        quick.wait(drained)
+                        for at, size, file, offset in reads[number]:
+                            extents.files[file].read(offset, slot + at, size)
+                        for at, size, address in writes[number]:
+                            quick.copy_to_gpu(address, slot + at, size)
+                            progress(size)
+                        quick.record(drained)
+                    finally:
+                        ring.append((slot, drained))
 
-        share_out(len(reads), max(core_count(), FEWEST_READERS), work)
+        if readers:
+            with self._ring(min(readers + SPARE_SLOTS, len(reads))) as ring:
+                share_out(len(reads), readers, work)
+
+    @contextlib.contextmanager
+    def _ring(self, slots: int) -> Iterator[deque[tuple[int, int]]]:
+        """Each slot's address, and the event that says when the GPU has drained it."""
+        with self.current(), contextlib.ExitStack() as undo:
+            memory = undo.enter_context(contextlib.closing(Mapping(slots * WINDOW)))
+            # Pinning would fault the pages in on one thread.
+            share_out(slots, core_count(), lambda numbers: [memory.populate(n * WINDOW, WINDOW) for n in numbers])
+            undo.enter_context(self.pinned(memory))
+            ring = deque((memory.address + slot * WINDOW, self._event(undo)) for slot in range(slots))
+            undo.callback(call, cu.cuStreamSynchronize, self._stream)
+            yield ring
 
     def _event(self, undo: contextlib.ExitStack) -> int:
         event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)

@@ -17,6 +17,8 @@ class DataFile:
         self._buffered = descriptor
         self._direct: int | None = None
         self._use_direct = False
+        if is_on_tmpfs(descriptor):
+            return
         try:
             # The mapping is only asked what is cached. It is never read, so a truncated file raises no SIGBUS.
             self._pages = Mapping(os.fstat(descriptor).st_size, descriptor, shared=True, writable=False)

@@ -65,8 +65,8 @@ class Mapping:
     def advise(self, advice: int, offset: int = 0, size: int | None = None) -> bool:
         return not _libc.madvise(self.address + offset, self.size - offset if size is None else size, advice)
 
-    def populate(self) -> None:
-        self.advise(_MADV_POPULATE_WRITE)
+    def populate(self, offset: int, size: int) -> bool:
+        return self.advise(_MADV_POPULATE_WRITE, offset, size)
 
     def collapse(self, offset: int, size: int) -> bool:
         """Move a range to huge pages, where the kernel can."""
