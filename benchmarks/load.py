@@ -7,16 +7,18 @@ MODEL is the folder from `benchmarks.model`, on tmpfs. docs/benchmarks.md gives 
 
 import argparse
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
 import re
 import statistics
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -140,7 +142,7 @@ def direct_rate(files: list[Path], threads: int, block: int) -> float:
 
 
 def from_disk(root: Path) -> dict[str, Any]:
-    """The packs have just been written, so the first loads come from the page cache."""
+    """The packs were written by this run, so the first loads come from the page cache."""
     packs = sorted(list_packs(Store(root)), key=os.path.getsize)
     cached = [in_new_process(load_once, loaders.with_snapserve, root)[0] for _ in range(3)]
     drop_from_cache(packs)
@@ -198,17 +200,21 @@ def small_image(root: Path) -> None:
 
 
 def measure(model: Path, disk: Path, results: dict[str, Any]) -> None:
-    with tempfile.TemporaryDirectory(dir=model.parent) as folder:
+    with tempfile.TemporaryDirectory(dir=model.parent) as folder, tempfile.TemporaryDirectory(dir=disk) as on_disk:
         store, small = Path(folder, "store"), Path(folder, "small")
-        results["snapshot"] = timed(lambda: snapserve.snapshot_checkpoint(model, "model", store=store))
-        results["tmpfs"] = from_tmpfs(model, store)
-        results["pinned"] = in_new_process(from_pinned_copy, store)
+        with ThreadPoolExecutor() as pool:
+            snapshot = functools.partial(in_new_process, snapserve.snapshot_checkpoint, model, "model")
+            list(pool.map(lambda root: snapshot(store=root), (store, on_disk)))
         in_new_process(small_image, small)
-        results["memory"] = [in_new_process(extra_memory, root) for root in (store, small)]
-        results["again"] = in_new_process(snapshot_again, store)
-    with tempfile.TemporaryDirectory(dir=disk) as folder:
-        snapserve.snapshot_checkpoint(model, "model", store=folder)
-        results["disk"] = from_disk(Path(folder))
+        for name, step in {
+            "tmpfs": lambda: from_tmpfs(model, store),
+            "pinned": lambda: in_new_process(from_pinned_copy, store),
+            "memory": lambda: [in_new_process(extra_memory, root) for root in (store, small)],
+            "again": lambda: in_new_process(snapshot_again, store),
+            "disk": lambda: from_disk(Path(on_disk)),
+        }.items():
+            results[name] = step()
+            print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
 
 
 def report(results: dict[str, Any]) -> None:

@@ -68,8 +68,8 @@ PEERS: dict[str, tuple[Callable[..., Loaded], list[dict[str, Any]]]] = {
         with_instanttensor,
         [
             {},
-            {"concurrency": 16},
             {"whole": True},
+            {"whole": True, "concurrency": 8},
             {"whole": True, "concurrency": 15},
             {"whole": True, "chunk_size": 4 * MIB},
         ],

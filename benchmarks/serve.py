@@ -18,20 +18,24 @@ from typing import Any
 
 import pynvml
 
-KINDS = {"bf16": [], "fp8": ["--quantization", "fp8"]}
-SMALL_KV = ["--kv-cache-memory-bytes", "2G"]
+KINDS = {"fp8": ["--quantization", "fp8"], "bf16": []}
+SMALL_KV = ["--kv-cache-memory-bytes", "1200M"]
 
 
-def answers(url: str, model: str) -> list[Any]:
-    choices = []
+def answers(url: str, model: str, replicas: int = 1) -> list[Any]:
+    """Each replica's answers to two prompts."""
+    found: dict[str | None, list[Any]] = {}
     for prompt in ([11, 4242, 97, 31000, 5], list(range(1000, 1300))):
-        body = {"model": model, "prompt": prompt, "max_tokens": 64, "temperature": 0, "logprobs": 3}
-        request = urllib.request.Request(
-            f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        with urllib.request.urlopen(request) as response:
-            choices.append(json.load(response)["choices"][0])
-    return [(choice["text"], choice["logprobs"]["top_logprobs"]) for choice in choices]
+        # Idle replicas take turns. None may see a prompt twice: a hit in the prefix cache rounds differently.
+        for _ in range(replicas):
+            body = {"model": model, "prompt": prompt, "max_tokens": 64, "temperature": 0, "logprobs": 3}
+            request = urllib.request.Request(
+                f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+            )
+            with urllib.request.urlopen(request) as response:
+                choice, replica = json.load(response)["choices"][0], response.headers["X-Snapserve-Replica"]
+            found.setdefault(replica, []).append((choice["text"], choice["logprobs"]["top_logprobs"]))
+    return list(found.values())
 
 
 def with_default_loader(model: str, arguments: list[str]) -> list[Any]:
@@ -43,7 +47,7 @@ def with_default_loader(model: str, arguments: list[str]) -> list[Any]:
         try:
             while server.poll() is None:
                 with contextlib.suppress(OSError):
-                    return answers(f"http://127.0.0.1:{port}/v1", model)
+                    return answers(f"http://127.0.0.1:{port}/v1", model)[0]
                 time.sleep(0.5)
             raise RuntimeError("vLLM did not start")
         finally:
@@ -58,7 +62,7 @@ def warm(model: str, kind: str, options: list[str], arguments: list[str]) -> dic
     report: dict[str, Any] = json.loads(
         snapserve("warm", model, "--name", kind, "--port=0", "--json", *options, "--", *arguments)
     )
-    return report | {"answers": [answers(report["url"], kind) for _ in report["replicas"]]}
+    return report | {"answers": answers(report["url"], kind, len(report["replicas"]))}
 
 
 def gpu_memory_used() -> str:
@@ -69,6 +73,10 @@ def gpu_memory_used() -> str:
 def judge(label: str, report: dict[str, Any], expected: list[Any]) -> bool:
     same = all(answer == expected for answer in report["answers"])
     print(f"{label}: ready after {report['seconds']['total']} s; the default loader's tokens and logprobs: {same}")
+    if not same:
+        print(
+            "  Same tokens:", [[a[0] == b[0] for a, b in zip(one, expected, strict=False)] for one in report["answers"]]
+        )
     for replica in report["replicas"]:
         print(f"  {replica['id']} from the {replica['weights']}: {replica['phases']}")
     return same and all(replica["weights"] == "engine image" for replica in report["replicas"])
