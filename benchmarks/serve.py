@@ -6,17 +6,15 @@ The store is SNAPSERVE_HOME. First the reference engines run and the images are 
 Then each image is served alone, and that start is timed.
 """
 
-import contextlib
 import json
-import socket
-import subprocess
 import sys
-import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pynvml
+
+from benchmarks.servers import plain_vllm, snapserve
 
 KINDS = {"fp8": ["--quantization", "fp8"], "bf16": []}
 SMALL_KV = ["--kv-cache-memory-bytes", "1200M"]
@@ -39,23 +37,8 @@ def answers(url: str, model: str, replicas: int = 1) -> list[Any]:
 
 
 def with_default_loader(model: str, arguments: list[str]) -> list[Any]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--host=127.0.0.1", f"--port={port}"]
-    command += [*arguments, *SMALL_KV, "--gpu-memory-utilization=0.1", "--uvicorn-log-level=error"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(OSError):
-                    return answers(f"http://127.0.0.1:{port}/v1", model)[0]
-                time.sleep(0.5)
-            raise RuntimeError("vLLM did not start")
-        finally:
-            server.terminate()
-
-
-def snapserve(*words: str) -> str:
-    return subprocess.check_output([sys.executable, "-m", "snapserve", *words], text=True)
+    with plain_vllm(model, [*arguments, *SMALL_KV, "--gpu-memory-utilization=0.1"]) as url:
+        return answers(url, model)[0]
 
 
 def warm(model: str, kind: str, options: list[str], arguments: list[str]) -> dict[str, Any]:

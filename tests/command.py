@@ -16,6 +16,8 @@ class Command:
     def __init__(self, home, program=(sys.executable, "-m", "snapserve"), folder=None):
         self.home, self.program, self.folder = home, list(program), folder
         self.environment = os.environ | {"SNAPSERVE_HOME": str(home)}
+        # torch sets this in whichever process imports its compiler.
+        self.environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
 
     def start(self, *words):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

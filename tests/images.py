@@ -11,8 +11,8 @@ def engine_names(store):
     return [name.name for name in store.names() if name.name.startswith("engine-")]
 
 
-def rewrite_engine_image(store, change_tensors=list, change_rows=None, **header):
-    (name,) = engine_names(store)
+def rewrite_engine_image(store, change_tensors=list, change_rows=None, name=None, **header):
+    (name,) = [name] if name else engine_names(store)
     with Image.named(store, name) as image, ImageWriter(store) as writer:
         (part,) = image.header.parts
         rows = image.manifest.rows.copy()
@@ -22,10 +22,10 @@ def rewrite_engine_image(store, change_tensors=list, change_rows=None, **header)
         writer.commit(Manifest(msgspec.structs.replace(image.header, parts=[part], **header), rows), name)
 
 
-def swap_tensors(store, first, second):
+def swap_tensors(store, first, second, name=None):
     def swap(rows, part, chunks):
         blobs = {tensor.name: tensor.blob for tensor in part.tensors}
-        (a,), (b,) = ((chunks.blob == blobs[name]).nonzero() for name in (first, second))
+        (a,), (b,) = ((chunks.blob == blobs[each]).nonzero() for each in (first, second))
         rows[a], rows[b] = rows[b], rows[a]
 
-    rewrite_engine_image(store, change_rows=swap)
+    rewrite_engine_image(store, change_rows=swap, name=name)

@@ -9,5 +9,5 @@ def register() -> None:
     if not _registered:
         from snapserve_vllm import loader, upstream
 
-        upstream.register_loader("snapserve", loader.SnapserveLoader)
+        upstream.register(loader.SnapserveLoader, "snapserve_vllm.worker", "SleepBackend")
         _registered = True

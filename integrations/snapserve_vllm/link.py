@@ -1,6 +1,8 @@
 """A worker's line to the node agent that started its engine."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,14 +10,12 @@ import torch
 from snapserve import settings
 from snapserve.errors import SnapserveError
 from snapserve.fleet import client, messages
-from snapserve.memory import torch_memory
-from snapserve.snapshot.image import Image
 
 
 class Link:
     def __init__(self, replica: str, role: str, part: str, device: torch.device) -> None:
         self._sender: dict[str, Any] = {"replica": replica, "role": role, "part": part}
-        self._device = device
+        self.role, self.device = role, device
         self.gpu = None
         if device.type == "cuda":
             from snapserve.memory.cuda import cuda_device
@@ -26,14 +26,14 @@ class Link:
         with _connect() as connection:
             return connection.ask(kind(**self._sender, **fields), messages.Done)
 
-    def map_arena(self, image: Image) -> torch.UntypedStorage:
-        """This rank's part, which the agent has filled and verified."""
+    @contextlib.contextmanager
+    def arena(self, image: str, digest: str) -> Iterator[int]:
+        """The descriptor of this rank's part, which the agent has filled and verified."""
         with _connect() as connection:
-            size = connection.ask(
-                messages.AttachArena(**self._sender, image=image.id, gpu=self.gpu), messages.Done
-            ).size
-            arena = torch_memory.settled(self._device).map_arena(connection.descriptors[0], size)
-        return torch_memory.adopt(arena, size, self._device)
+            connection.ask(
+                messages.AttachArena(**self._sender, image=image, digest=digest, gpu=self.gpu), messages.Done
+            )
+            yield connection.descriptors[0]
 
 
 def find(role: str, part: str, device: torch.device) -> Link | None:

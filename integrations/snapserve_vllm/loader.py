@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import os
 import time
 from collections.abc import Iterator
 
@@ -14,8 +15,9 @@ from snapserve.snapshot import engine, tensors
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from snapserve.snapshot.view import viewed_image
-from snapserve_vllm import key, link, origin, restore, saving, upstream
+from snapserve_vllm import key, link, origin, residency, restore, saving, upstream
 from snapserve_vllm.origin import Origin
+from snapserve_vllm.residency import Resident
 from snapserve_vllm.upstream import LoadConfig, ModelConfig, VllmConfig, Weights
 
 logger = logging.getLogger("snapserve")
@@ -85,6 +87,7 @@ class _Load:
         self._link = link.find(role, self._part, self._device)
         self._needs_canary = self._link is not None and role == messages.TARGET
         self._origin: Origin | None = None
+        self._outline: str | None = None
 
     def run(self) -> torch.nn.Module:
         started = time.perf_counter()
@@ -106,7 +109,8 @@ class _Load:
             self._report(image.id, None, name, saving=False)
             return model
         # Never the half-restored model: free all of it, and build a new one.
-        model = torch.nn.Module()
+        model, self._outline = torch.nn.Module(), None
+        residency.forget(self._link)
         undo_building()
         gc.collect()
         if self._link:
@@ -169,9 +173,12 @@ class _Load:
         try:
             model = self._loader.build_empty(self._config, self._model_config, self._prefix)
             restore.check_as_built(part, restore.take_inventory(model, path))
-            # Sleep mode frees only what came from vLLM's own allocator.
-            if self._link and not self._model_config.enable_cumem_allocator:
-                storages = restore.from_arena(part, self._link.map_arena(image))
+            resident = None
+            # vLLM's own sleep backend frees only what came from its allocator.
+            is_ours = self._model_config.sleep_mode_backend == upstream.NAME
+            if self._link and (is_ours or not self._model_config.enable_cumem_allocator):
+                resident = Resident(self._link, image, part)
+                storages = restore.from_arena(part, resident.storage)
             else:
                 if self._link:
                     self._link.tell(messages.DropArena)
@@ -180,7 +187,10 @@ class _Load:
             with restore.NoWrites(part, storages):
                 self._loader.finish_restored(model, self._model_config, self._device)
             restore.move_back(model, part, storages)
-            restore.check(image, part, restore.take_inventory(model, path))
+            storages = restore.check(image, part, restore.take_inventory(model, path))
+            if resident:
+                resident.settle(storages)
+                self._outline = resident.outline
             return model
         except DamagedError as damage:
             miss = _Miss(damage.cause.rstrip("."))
@@ -240,10 +250,13 @@ class _Load:
                 gpu=self._link.gpu,
                 restored=restored,
                 reason=reason,
+                outline=self._outline,
                 image_name=name,
                 saving=saving,
                 ranks=self._config.parallel_config.world_size,
                 dtype=self._settings["dtype"],
                 vocabulary=model.get_vocab_size(),
                 max_length=model.max_model_len,
+                max_requests=self._config.scheduler_config.max_num_seqs,
+                pid=os.getpid(),
             )

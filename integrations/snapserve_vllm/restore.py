@@ -129,8 +129,8 @@ def move_back(model: torch.nn.Module, part: Part, storages: tensors.Storages) ->
             slots.put(model, saved.name, found.to(device))
 
 
-def check(image: Image, part: Part, restored: Inventory) -> None:
-    """Compare every tensor's layout, sharing and bytes, and every attribute, with what was saved."""
+def check(image: Image, part: Part, restored: Inventory) -> tensors.Storages:
+    """Compare every tensor's layout, sharing and bytes, and every attribute. Returns where each blob now lies."""
     found, storages = describe(restored, part.name)
     # An attribute that is None and one that is absent are the same to `getattr(layer, name, None)`.
     final = final_attributes(restored)
@@ -141,6 +141,7 @@ def check(image: Image, part: Part, restored: Inventory) -> None:
         differences = [f"{name} has other values" for name in changed]
     if differences:
         raise Unrestorable(f"restoring does not give the same model: {some_of(differences, 5)}")
+    return storages
 
 
 def _layouts(part: Part) -> dict[str, str]:

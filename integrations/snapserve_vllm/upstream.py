@@ -1,6 +1,7 @@
 """Every name that snapserve uses inside vLLM. `tests/plugin/test_upstream.py` fails when one moves."""
 
 import dataclasses
+import importlib
 import logging
 import sys
 import threading
@@ -13,6 +14,7 @@ import torch
 import vllm
 from transformers import PretrainedConfig
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.device_allocator.sleep_mode_backend import CuMemBackend, SleepModeBackendFactory
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
@@ -27,12 +29,23 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from snapserve.memory import torch_memory
 from snapserve_vllm.hollow import Hollow
 
-__all__ = ["LoadConfig", "ModelConfig", "VllmConfig"]
+__all__ = ["CuMemBackend", "LoadConfig", "ModelConfig", "VllmConfig"]
 
+NAME = "snapserve"
 VERSION: str = vllm.__version__
 Weights = Iterator[tuple[str, torch.Tensor]]
 WARM_UP = "compile_or_warm_up_model"
 SERVING = {"EngineCoreProc.run_busy_loop", "Worker.execute_model"}
+FREE_MEMORY_CHECK = "Memory usage increased after sleeping."
+_FOR_EVERY_ENGINE = (
+    *("entrypoints.cli.serve", "entrypoints.cli.benchmark.main", "entrypoints.cli.launch", "entrypoints.cli.run_batch"),
+    *("entrypoints.cli.openai", "entrypoints.cli.preload", "entrypoints.cli.snapshot", "v1.engine.async_llm"),
+)
+# On a CPU vLLM always spawns its workers, which then import these for themselves.
+_FOR_FORKED_WORKERS = (
+    *("v1.engine.core", "v1.executor.multiproc_executor", "v1.worker.gpu_worker", "v1.worker.gpu.model_runner"),
+    *("model_executor.models.transformers", "compilation.backends"),
+)
 _SHARED_WITH_THE_ENGINE = ("vllm.config", "vllm.distributed", "vllm.compilation", "vllm.multimodal", "vllm.tokenizers")
 _NOT_OF_THE_MODEL = (*_SHARED_WITH_THE_ENGINE, "torch.", "triton.", "threading", "transformers.tokenization")
 
@@ -45,12 +58,13 @@ class _ToVllmLog(logging.Handler):
             log.handle(record)
 
 
-def register_loader(name: str, loader: type) -> None:
+def register(loader: type, backend_module: str, backend_class: str) -> None:
     log = logging.getLogger("snapserve")
     log.addHandler(_ToVllmLog())
     log.setLevel(logging.INFO)
     log.propagate = False
-    register_model_loader(name)(loader)
+    register_model_loader(NAME)(loader)
+    SleepModeBackendFactory.register_backend(NAME, backend_module, backend_class)
 
 
 class StockLoader(DefaultModelLoader):
@@ -173,3 +187,53 @@ def warm_up_watch() -> Callable[[], bool]:
         return not warming and (seen or bool(functions & SERVING))
 
     return is_over
+
+
+def modules_to_preload(on_gpu: bool) -> list[str]:
+    return [f"vllm.{name}" for name in (*_FOR_EVERY_ENGINE, *(_FOR_FORKED_WORKERS if on_gpu else ()))]
+
+
+def run_command_line() -> None:
+    from vllm.entrypoints.cli.main import main
+
+    main()
+
+
+def stock_worker(on_gpu: bool) -> type:
+    """Importing the CPU's worker changes torch for the whole process, so neither is imported before it is needed."""
+    module, name = ("gpu_worker", "Worker") if on_gpu else ("cpu_worker", "CPUWorker")
+    worker: type = getattr(importlib.import_module(f"vllm.v1.worker.{module}"), name)
+    return worker
+
+
+def kv_caches(worker: Any) -> list[torch.Tensor]:
+    return list(worker.model_runner.kv_caches)
+
+
+class PortableModelConfig(ModelConfig):
+    """Keys compile caches by the view's name, which is its image's id, and not by where the store lies."""
+
+    def compile_factors(self) -> dict[str, object]:
+        return {**super().compile_factors(), "model": Path(self.model).name}
+
+
+class Frontend:
+    """An API server's handle on its engine."""
+
+    def __init__(self, app: Any) -> None:
+        self._engine, self._models = app.state.engine_client, app.state.openai_serving_models
+
+    async def sleep(self) -> None:
+        """This also empties the prefix cache."""
+        await self._engine.sleep(level=1)
+
+    async def wake(self) -> None:
+        await self._engine.wake_up()
+
+    async def call_workers(self, method: str, *arguments: object) -> list[Any]:
+        return list(await self._engine.collective_rpc(method, args=arguments))
+
+    def rename(self, names: list[str]) -> None:
+        # In place, because every route's handler holds this list.
+        paths = self._models.base_model_paths
+        paths[:] = [dataclasses.replace(paths[0], name=name) for name in names]

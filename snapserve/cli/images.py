@@ -133,11 +133,13 @@ def inspect(image: str, tensors: bool, as_json: bool) -> None:
         for part in header.parts
     ]
     if as_json:
-        files = [{"path": file.path, "size": file.size} for file in header.files]
+        files = [{"path": file.path, "size": file.size, "role": file.role} for file in header.files]
         measured = canary and {"noise": canary.noise, "tolerance": canary.tolerance}
         return print_json(facts | {"key": header.key, "canary": measured, "parts": parts, "files": files})
     facts |= {"names": ", ".join(facts["names"]), "size": format_size(facts["size"])}
-    facts["files"] = ", ".join(file.path for file in header.files)
+    facts["files"] = ", ".join(file.path for file in header.files if file.role == "model")
+    if caches := [file.size for file in header.files if file.role == "cache"]:
+        facts["caches"] = f"{count(len(caches), 'file')}, {format_size(sum(caches))}"
     facts |= {f"part {p.name}": f"{count(len(p.tensors), 'tensor')}, {format_size(p.size)}" for p in header.parts}
     facts |= {f"key {field}": value for field, value in header.key.items()}
     facts["canary"] = canary and f"noise {canary.noise:.3g}, tolerance {canary.tolerance:.3g}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from snapserve import settings
-from snapserve.cli import terminal
+from snapserve.cli.phases import Phases
 from snapserve.errors import InputError, NotFoundError
 from snapserve.fleet import client, gpus
 from snapserve.fleet.arguments import Arguments
@@ -60,17 +60,12 @@ def send(store: Store, warm: Warm) -> Iterator[tuple[Report, client.Connection]]
     store.create()
     for last_try in (False, True):
         with client.connect_or_start(store.root) as connection:
-            heard: list[str] = []
-
-            def show(text: str, heard: list[str] = heard) -> None:
-                heard.append(text)
-                terminal.note(text)
-
             try:
                 try:
-                    report = connection.ask(warm, Report, show)
+                    with Phases() as phases:
+                        report = connection.ask(warm, Report, phases.show)
                 except client.AgentGone:
-                    if heard or last_try:
+                    if phases.heard or last_try:
                         raise
                     continue  # An idle agent was exiting just as the request came.
                 yield report, connection

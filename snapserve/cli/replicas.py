@@ -2,28 +2,45 @@
 
 import collections
 import contextlib
+import math
 import signal
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
 from snapserve import settings
 from snapserve.cli import terminal
+from snapserve.cli.phases import Phases, describe
 from snapserve.cli.terminal import json_option, print_json, print_table, timeout_option
 from snapserve.errors import NotFoundError
 from snapserve.fleet import channel, client
-from snapserve.fleet.messages import Done, Event, ListReplicas, Report, Scale, Stop
+from snapserve.fleet.messages import CHECKPOINTED, KEPT, Done, Event, ListReplicas, Policy, Report, Scale, Stop
 from snapserve.units import count
 
-_PHASES = ("engine image", "imports", "weights", "warm-up", "canary")
+_PHASES = ("engine image", "imports", "context", "weights", "warm-up", "canary")
 _EXIT_SECONDS = 30
 
 
 @click.command(cls=terminal.WithVllmArguments)
 @click.argument("model", required=False)
 @click.option("--replicas", type=click.IntRange(0), help="How many in all. By default 1, or as many as are running.")
+@click.option("--standby", type=click.IntRange(0), help="Keep so many more engines started, without their weights.")
+@click.option(
+    "--standby-depth",
+    type=click.Choice([KEPT, CHECKPOINTED]),
+    help="Keep a standby's CUDA context on the GPU, or checkpoint it to the host.  [default: context]",
+)
+@click.option("--max-replicas", type=click.IntRange(1), help="Add replicas when requests queue, up to so many.")
+@click.option("--max-queue", type=click.IntRange(1), help="Answer 429 once so many requests wait.  [default: 1024]")
+@click.option(
+    "--idle-timeout",
+    type=terminal.seconds,
+    help="Make replicas standbys once they have not been needed for so long, down to none.",
+)
+@click.option("--replace", metavar="NAME", help="Roll MODEL out to this running deployment, one replica at a time.")
 @click.option("--name", help="The deployment's name, which is also the served model name. By default MODEL.")
 @click.option("--share-gpu", is_flag=True, help="Put several replicas on a GPU, mapping one copy of the weights.")
 @click.option("--host", help="The gateway's address.  [default: 127.0.0.1]")
@@ -35,6 +52,7 @@ _EXIT_SECONDS = 30
 def warm(
     model: str | None,
     replicas: int | None,
+    replace: str | None,
     name: str | None,
     share_gpu: bool,
     host: str | None,
@@ -44,6 +62,7 @@ def warm(
     foreground: bool,
     as_json: bool,
     arguments: list[str],
+    **policy: Any,
 ) -> None:
     """Start vLLM replicas of a model behind one OpenAI-compatible URL.
 
@@ -53,10 +72,14 @@ def warm(
     from snapserve.snapshot import source
     from snapserve.snapshot.store import Store, check_name
 
-    started, store = time.monotonic(), Store()
+    if replace is not None and (foreground or not (model and replace) or name not in (None, replace)):
+        raise click.UsageError("--replace needs a MODEL, keeps the deployment's name, and cannot go with --foreground.")
+    if (replicas or 0) > (policy["max_replicas"] or math.inf):
+        raise click.UsageError("--replicas is above --max-replicas.")
+    started, store, name = time.monotonic(), Store(), replace or name
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = {"replicas": replicas, "share_gpu": share_gpu, "host": host, "port": port, "attached": foreground}
-    request = launch.request(arguments, timeout, api_keys, **options)
+    request = launch.request(arguments, timeout, api_keys, policy=Policy(**policy), replace=bool(replace), **options)
     request.unnamed = not (model or name)
     model = model or launch.only_model(store)
     request.name = name or model.rstrip("/") or model
@@ -69,7 +92,7 @@ def warm(
                 ready = True
                 _print_report(report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json)
                 while foreground and isinstance(event := connection.receive(), Event):
-                    terminal.note(event.text)
+                    terminal.note(describe(event))
         except KeyboardInterrupt:
             if not (ready and foreground):
                 raise
@@ -78,19 +101,21 @@ def warm(
 def _print_report(report: Report, seconds: dict[str, float], as_json: bool) -> None:
     if as_json:
         facts = {"url": report.url, "deployment": report.deployment, "models": report.models}
-        return print_json(
-            facts | {"replicas": report.replicas, "seconds": {k: round(v, 3) for k, v in seconds.items()}}
-        )
-    summary = f"{count(len(report.replicas), 'replica')} of {report.deployment} ready after {seconds['total']:.1f} s"
+        times = {name: round(value, 3) for name, value in seconds.items()}
+        return print_json(facts | {"replicas": report.replicas, "standbys": report.standbys, "seconds": times})
+    standbys = [standby for standby in report.standbys if standby.state == "standby"]
+    engines = count(len(report.replicas), "replica") + f" and {count(len(standbys), 'standby')}" * bool(standbys)
+    summary = f"{engines} of {report.deployment} ready after {seconds['total']:.2f} s"
     terminal.note(
         f"\n{summary}"
         + (f", of which the snapshot took {seconds['snapshot']:.1f} s." if "snapshot" in seconds else ".")
     )
-    if phases := [phase for phase in _PHASES if any(phase in replica.phases for replica in report.replicas)]:
-        table = [["REPLICA", *(phase.upper() for phase in phases), "FROM"]]
-        for replica in report.replicas:
-            times = [f"{replica.phases[phase]:.1f} s" if phase in replica.phases else "-" for phase in phases]
-            table.append([replica.id, *times, replica.weights or "-"])
+    shown = report.replicas + standbys * ("snapshot" in seconds)
+    if phases := [phase for phase in _PHASES if any(phase in replica.phases for replica in shown)]:
+        table = [["REPLICA", "STATE", *(phase.upper() for phase in phases), "FROM"]]
+        for replica in shown:
+            cells = [f"{replica.phases[phase]:.2f} s" if phase in replica.phases else "-" for phase in phases]
+            table.append([replica.id, replica.state, *cells, replica.weights or "-"])
         print_table(table, err=True)
     terminal.note(f'\nAsk for the model "{report.models[0]}" at:')
     click.echo(report.url)
@@ -120,7 +145,9 @@ def ps(as_json: bool) -> None:
     table: list[list[object]] = [["REPLICA", "DEPLOYMENT", "STATE", "IMAGE", "GPUS", "PID", "RUNNING", "RESTARTS"]]
     for r in report.replicas:
         gpus = ",".join(gpu[:12] for gpu in r.gpus) or "cpu"
-        table.append([r.id, r.deployment, r.state, r.image[:12], gpus, r.pid or "-", r.running, r.restarts])
+        detail = r.phase or (r.depth if r.gpus else None)
+        state = f"{r.state} ({detail})" if detail else r.state
+        table.append([r.id, r.deployment, state, r.image[:12], gpus, r.pid or "-", r.running, r.restarts])
     print_table(table)
     for replica in report.replicas:
         if replica.error:
@@ -136,14 +163,15 @@ def ps(as_json: bool) -> None:
 def scale(words: tuple[str, ...], timeout: float, as_json: bool) -> None:
     """Set a deployment's number of replicas.
 
-    NAME may be left out when there is one deployment.
+    Standbys wake first. A replica that is taken away finishes its requests, and stands by if the deployment
+    keeps standbys. NAME may be left out when there is one deployment.
     """
     if len(words) > 2 or not words[-1].isdecimal():
         raise click.UsageError("Give a deployment's name, if there are several, and then a number of replicas.")
     request = Scale(name=words[0] if len(words) == 2 else None, replicas=int(words[-1]), timeout=timeout)
     started = time.monotonic()
-    with _connect() as connection:
-        report = connection.ask(request, Report, terminal.note)
+    with _connect() as connection, Phases() as phases:
+        report = connection.ask(request, Report, phases.show)
     _print_report(report, {"total": time.monotonic() - started}, as_json)
 
 

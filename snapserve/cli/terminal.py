@@ -1,6 +1,7 @@
 """What commands share: data to stdout, progress to stderr, and vLLM's arguments after `--`."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -20,6 +21,13 @@ timeout_option = click.option(
     metavar="SECONDS",
     help="Give up if the engines are not ready by then.",
 )
+
+
+def seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([smh]?)", text)
+    if not found or not float(found[1]):
+        raise ValueError(f"{text!r} is not a time above 0, such as 90, 30s or 5m.")
+    return float(found[1]) * {"m": 60, "h": 3600}.get(found[2], 1)
 
 
 class WithVllmArguments(click.Command):

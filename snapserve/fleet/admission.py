@@ -3,15 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from snapserve.errors import DamagedError, SnapserveError
-from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.canary import Prober
 from snapserve.fleet.ledger import Placement
 from snapserve.fleet.messages import TARGET
-from snapserve.fleet.recipe import Recipe, Use
+from snapserve.fleet.revision import Revision, Use
 from snapserve.fleet.workers import Workers
 from snapserve.snapshot import engine
 from snapserve.snapshot.image import Image
@@ -20,75 +17,59 @@ from snapserve.snapshot.manifest import Canary
 logger = logging.getLogger("snapserve")
 
 
-@dataclass
-class Shared:
-    """What the replicas of one deployment have in common."""
-
-    recipe: Recipe
-    source: Image
-    arenas: Arenas
-    say: Callable[[str], None]
-    wanted: int = 0
-    canary: Canary | None = None
-    canary_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    maps_weights: bool = True
-    engine_images: list[str] = field(default_factory=list)
-    adapters: list[tuple[str, bytes]] = field(default_factory=list)
-    """Requests that loaded or unloaded LoRA adapters, to repeat on each new engine."""
-
-    @property
-    def headers(self) -> dict[str, str]:
-        """Engines check keys too when those came from a config file."""
-        keys = self.recipe.request.api_keys
-        return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
+async def canary_failure(canary: Canary, replica: str, prober: Prober) -> str | None:
+    deviation, tolerance = await prober.deviation(canary), canary.tolerance
+    logger.info("The canary of %s is off by %.3g of %.3g.", replica, deviation, tolerance)
+    if deviation <= tolerance:
+        return None
+    return f"failed its canary (off by {deviation:.3g}, where {tolerance:.3g} is allowed)"
 
 
-async def passes_canary(shared: Shared, replica: str, workers: Workers, prober: Prober) -> bool:
-    """False if the engine image is at fault, which is then set aside. The first engine to miss records the canary."""
+async def check_new_engine(revision: Revision, replica: str, workers: Workers, prober: Prober) -> str | None:
+    """Says how the engine image failed, which is then set aside. The first engine to miss records the canary."""
     targets = workers.targets
     with contextlib.ExitStack() as held:
         restored = {report.restored for report in targets if report.restored}
-        images = [held.enter_context(Image(shared.source.store, image)) for image in restored]
-        async with shared.canary_lock:
-            shared.canary = shared.canary or next((image.header.canary for image in images), None)
-            if shared.canary is None:
+        images = [held.enter_context(Image(revision.source.store, image)) for image in restored]
+        async with revision.canary_lock:
+            revision.canary = revision.canary or next((image.header.canary for image in images), None)
+            if revision.canary is None:
                 try:
-                    shared.canary = await prober.record(targets[0].dtype, targets[0].vocabulary, targets[0].max_length)
+                    first = targets[0]
+                    revision.canary = await prober.record(first.dtype, first.vocabulary, first.max_length)
                 except SnapserveError as error:
                     raise SnapserveError(f"Replica {replica} can have no canary: {error}") from None
-                return True
-        deviation, tolerance = await prober.deviation(shared.canary), shared.canary.tolerance
-        logger.info("The canary of %s is off by %.3g of %.3g.", replica, deviation, tolerance)
-        if deviation <= tolerance:
-            return True
-        failure = f"failed its canary (off by {deviation:.3g}, where {tolerance:.3g} is allowed)"
-        if not images:
+                return None
+        failure = await canary_failure(revision.canary, replica, prober)
+        if failure and not images:
             raise DamagedError(
                 f"Replica {replica} {failure} with verified weights, and takes no traffic. "
                 "Check the GPU, or remove the engine image with `snapserve rm` if the software has changed."
             )
-        for image in images:
+        for image in images if failure else []:
             await asyncio.to_thread(engine.refuse, image, f"a replica {failure}")
-    shared.say(f"{replica}: the engine image {failure}. Starting again from the source image.")
-    return False
+            revision.forget()
+    return failure
 
 
-async def complete_image(shared: Shared, replica: str, workers: Workers, placement: Placement | None) -> bool:
-    """Add the canary to what the workers have saved, and note what this recipe loads. True if an image was built."""
+async def complete_image(
+    revision: Revision, replica: str, workers: Workers, placement: Placement | None, adds_caches: bool
+) -> bool:
+    """Add the canary and the caches to what the workers have saved. True if an image was built."""
     uses = []
-    for slot, report in workers.loaded.items():
+    for slot, report in sorted(workers.loaded.items()):
         if (saved := workers.saved.get(slot)) and saved.error:
-            shared.say(f"{replica}: no engine image was written: {saved.error}")
+            revision.say(f"{replica}: no engine image was written: {saved.error}")
         elif report.image_name:
             gpu = placement.gpus.index(report.gpu) if placement and report.gpu else None
             uses.append(Use(report.role, report.part, report.image_name, gpu))
     names = [use.image_name for use in uses if use.role == TARGET]
-    if len(names) < len(workers.targets):
-        shared.maps_weights = False
-        return False
-    built = any(report.saving for report in workers.targets)
-    if built and shared.canary:
-        await asyncio.to_thread(engine.set_canary, shared.source.store, names[0], shared.canary)
-    await asyncio.to_thread(shared.recipe.learn, uses)
-    shared.engine_images = sorted({use.image_name for use in uses})
+    is_whole = len(names) == len(workers.targets)
+    revision.maps_weights, revision.maps_all = is_whole, len(uses) == len(workers.loaded)
+    built, uses = is_whole and any(report.saving for report in workers.loaded.values()), uses * is_whole
+    if built and revision.canary:
+        await asyncio.to_thread(engine.set_canary, revision.source.store, names[0], revision.canary)
+    if adds_caches or built or uses != [weights.use for weights in revision.weights.values()]:
+        await revision.learn(uses)
+    revision.has_started = True
     return built

@@ -2,35 +2,37 @@
 
 import asyncio
 import contextlib
-import itertools
-from collections.abc import Callable
-from functools import partial
+from collections.abc import AsyncIterator, Callable
+
+import msgspec
 
 from snapserve import settings
 from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveError
-from snapserve.fleet import channel
+from snapserve.fleet import channel, rollout
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.gateway import Gateway
-from snapserve.fleet.ledger import Ledger
-from snapserve.fleet.messages import Done, FromWorker, Report, Scale, Stop, Warm
+from snapserve.fleet.messages import Done, Event, FromWorker, Report, Scale, Stop, Warm
 from snapserve.fleet.recipe import Recipe
+from snapserve.fleet.replica import Host
+from snapserve.fleet.revision import Revision
+from snapserve.fleet.roster import Roster
 from snapserve.memory.host import available_memory
 from snapserve.snapshot import source
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from snapserve.snapshot.view import write_view
 
-Say = Callable[[str], None]
+Say = Callable[[Event], None]
+_BALANCE_SECONDS = 0.5
 
 
 class Agent:
     def __init__(self, store: Store) -> None:
         self._store = store
         budget = settings.pinned_budget()
-        self._arenas = Arenas(store, available_memory() // 2 if budget is None else budget)
-        self._ledger = Ledger()
-        self._numbers: dict[str, itertools.count[int]] = {}
+        arenas = Arenas(store, available_memory() // 2 if budget is None else budget)
+        self._roster = Roster(Host(arenas, self._on_change))
         self._changing = asyncio.Lock()
         self.deployments: list[Deployment] = []
         self.gateway = Gateway(lambda: self._served)
@@ -40,17 +42,38 @@ class Agent:
         return [deployment for deployment in self.deployments if not deployment.request.build_only]
 
     def report(self, deployment: Deployment | None = None) -> Report:
-        shown = [deployment] if deployment else self.deployments
+        self._balance()
+        if deployment is None:
+            failed = [r for each in self.deployments for r in each.replicas if r not in self._roster.replicas]
+            return Report(self.gateway.url, None, [r.status() for r in self._roster.replicas + failed])
+        revision = deployment.revision
         return Report(
             url=self.gateway.url,
-            deployment=deployment.name if deployment else None,
-            replicas=[replica.status() for each in shown for replica in each.replicas],
-            models=deployment.shared.recipe.served_names if deployment else [],
-            engine_images=deployment.shared.engine_images if deployment else [],
+            deployment=deployment.name,
+            replicas=[replica.status() for replica in deployment.replicas],
+            models=revision.recipe.served_names,
+            engine_images=revision.engine_images,
+            standbys=[replica.status() for replica in self._roster.standbys(revision)],
         )
+
+    def _on_change(self) -> None:
+        for deployment in self.deployments:
+            deployment.on_change()
+
+    def _balance(self) -> None:
+        wishes = [deployment.wish for deployment in self._served if not deployment.is_stopping]
+        # A standby that nobody wants now may be what a change under way is about to wake.
+        self._roster.balance(wishes, trims=not any(d.is_changing for d in self.deployments))
+
+    async def keep_pool(self) -> None:
+        while True:
+            self._balance()
+            await asyncio.sleep(_BALANCE_SECONDS)
 
     async def warm(self, request: Warm, say: Say) -> Deployment:
         """A new deployment that fails to start is taken away again."""
+        if request.replace:
+            return await self._replace(request, say)
         async with self._changing:
             same = [d for d in self._served if d.name == request.name]
             same += [d for d in self._served if request.unnamed and d.request.image == request.image]
@@ -59,18 +82,47 @@ class Agent:
                 running.check_same(request)
                 await self.gateway.listen(request.host, request.port)
             deployment = running or await self._create(request)
-        replicas = request.replicas if request.replicas is not None else (running and running.shared.wanted) or 1
+        usual = deployment.wanted if running and deployment.follows_load else deployment.wanted or 1
+        replicas = 0 if request.build_only else usual if request.replicas is None else request.replicas
         try:
-            await self._resize(deployment, replicas, request.timeout, say)
+            deployment.policy = deployment.policy.updated(request.policy)
+            async with _attended(deployment, request.timeout, say):
+                await deployment.set_count(replicas, with_standbys=True)
         except BaseException:
             if not running:
                 await self.remove(deployment)
             raise
         return deployment
 
+    async def _replace(self, request: Warm, say: Say) -> Deployment:
+        deployment = self._find(request.name)
+        old, policy = deployment.request, deployment.policy.updated(request.policy)
+        request = msgspec.structs.replace(
+            request,
+            name=deployment.name,
+            arguments=request.arguments or old.arguments,
+            folder=request.folder if request.arguments else old.folder,
+            api_keys=request.api_keys or old.api_keys,
+            share_gpu=request.share_gpu or old.share_gpu,
+            replicas=deployment.wanted if request.replicas is None else request.replicas,
+            policy=policy,
+        )
+        await self.gateway.listen(request.host, request.port)
+        try:
+            async with _attended(deployment, request.timeout, say):
+                if deployment.differences(request):
+                    recipe, image = await self._prepare(request, besides=deployment)
+                    await rollout.roll_out(deployment, Revision(recipe, image, deployment.on_event))
+                deployment.policy = policy
+                await deployment.set_count(request.replicas or 0)
+        finally:
+            await self._roster.carry_out(self._free_unused())
+        return deployment
+
     async def scale(self, request: Scale, say: Say) -> Report:
         deployment = self._find(request.name)
-        await self._resize(deployment, request.replicas, request.timeout, say)
+        async with _attended(deployment, request.timeout, say):
+            await deployment.set_count(request.replicas)
         return self.report(deployment)
 
     async def stop(self, request: Stop) -> list[str]:
@@ -79,46 +131,61 @@ class Agent:
         return [deployment.name for deployment in chosen]
 
     async def remove(self, deployment: Deployment) -> None:
-        await asyncio.shield(self._remove(deployment))
+        await self._roster.carry_out(self._remove(deployment))
 
     async def answer_worker(self, message: FromWorker) -> tuple[Done, int | None]:
-        for deployment in self.deployments:
-            for replica in deployment.replicas:
-                if replica.id == message.replica:
-                    return await replica.workers.answer(message)
+        for replica in self._roster.replicas:
+            if replica.id == message.replica and not replica.has_ended:
+                return await replica.workers.answer(message)
         raise NotFoundError(f"The node agent has no replica {message.replica}.")
 
-    async def _create(self, request: Warm) -> Deployment:
+    async def _prepare(self, request: Warm, besides: Deployment | None = None) -> tuple[Recipe, Image]:
         with contextlib.ExitStack() as undo:
             image = undo.enter_context(Image(self._store, request.image))
             recipe = await asyncio.to_thread(_recipe, request, image)
             if not request.build_only:
                 for other in self._served:
-                    if taken := other.models.intersection(recipe.served_names):
+                    if other is not besides and (taken := other.models.intersection(recipe.served_names)):
                         raise InputError(
                             f"The deployment {other.name} already serves {min(taken)}. Choose another name."
                         )
                 await self.gateway.listen(request.host, request.port)
             undo.pop_all()
-        self.deployments.append(
-            Deployment(recipe, image, self._arenas, self._ledger, partial(self._new_id, request.name))
-        )
-        return self.deployments[-1]
+        return recipe, image
+
+    async def _create(self, request: Warm) -> Deployment:
+        recipe, image = await self._prepare(request)
+        self.deployments.append(deployment := Deployment(recipe, image, self._roster))
+        # Even at no replicas, so that the first one finds vLLM imported and the standbys that fit are known.
+        self._roster.host.parents.get(recipe)
+        await deployment.revision.recall()
+        if request.build_only:
+            deployment.revision.doubt()
+        return deployment
 
     async def _remove(self, deployment: Deployment) -> None:
         await deployment.stop()
+        making = [r for r in self._roster.pool if r.revision is deployment.revision and not r.settled.is_set()]
+        self._roster.balance([d.wish for d in self._served if not d.is_stopping], trims=False)
+        unwanted = [replica for replica in self._roster.pool if replica.revision is deployment.revision]
+        await asyncio.gather(*(replica.stop() for replica in making + unwanted))
         async with self._changing:
             if deployment in self.deployments:
                 self.deployments.remove(deployment)
+                deployment.revision.close()
             if not self._served:
                 await self.gateway.close()
-        names = [self._store.lookup(name) for other in self.deployments for name in other.shared.engine_images]
-        held = {key.image for other in self.deployments for r in other.replicas for key in r.workers.held.values()}
-        await asyncio.to_thread(self._arenas.pinned.drop_all_but, held | {name.image for name in names if name})
+            if not self.deployments:
+                await asyncio.gather(*(replica.stop() for replica in self._roster.replicas))
+        await self._free_unused()
 
-    def _new_id(self, deployment: str) -> str:
-        slug = channel.slug(deployment)
-        return f"{slug}-{next(self._numbers.setdefault(slug, itertools.count()))}"
+    async def _free_unused(self) -> None:
+        host = self._roster.host
+        revisions = [d.revision for d in self.deployments] + [replica.revision for replica in self._roster.replicas]
+        digests = {weights.digest for revision in revisions for weights in revision.weights.values()}
+        if not any(deployment.is_changing for deployment in self.deployments):
+            await host.parents.close_all_but({d.revision.recipe.parent_key for d in self.deployments})
+            await asyncio.to_thread(host.arenas.pinned.drop_all_but, digests)
 
     def _find(self, name: str | None) -> Deployment:
         found = [d for d in self._served if d.name == name] or [
@@ -131,19 +198,21 @@ class Agent:
             raise NotFoundError(f"No deployment {name or ''} is running. Running now: {names or 'none'}.")
         return found[0]
 
-    @staticmethod
-    async def _resize(deployment: Deployment, replicas: int, timeout: float, say: Say) -> None:
-        deployment.listeners.append(say)
-        try:
-            async with asyncio.timeout(timeout):
-                await deployment.resize(replicas)
-        except TimeoutError:
-            raise SnapserveError(
-                f"The replicas of {deployment.name} were not ready after {timeout:g} s. "
-                "Raise --timeout, or see what they were doing with `snapserve logs`."
-            ) from None
-        finally:
-            deployment.listeners.remove(say)
+
+@contextlib.asynccontextmanager
+async def _attended(deployment: Deployment, timeout: float, say: Say) -> AsyncIterator[None]:
+    """Someone watches this change, and waits only so long."""
+    deployment.listeners.append(say)
+    try:
+        async with asyncio.timeout(timeout):
+            yield
+    except TimeoutError:
+        raise SnapserveError(
+            f"The replicas of {deployment.name} were not ready after {timeout:g} s. "
+            "Raise --timeout, or see what they were doing with `snapserve logs`."
+        ) from None
+    finally:
+        deployment.listeners.remove(say)
 
 
 def _recipe(request: Warm, image: Image) -> Recipe:

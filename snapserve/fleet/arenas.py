@@ -39,13 +39,13 @@ class PinnedCopies:
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._copies: dict[tuple[str, str], _Copy] = {}
+        self._copies: dict[str, _Copy] = {}
         self._lock = threading.Lock()
 
     def fill(self, image: Image, part: Part, device: "CudaDevice", address: int) -> str:
         """Fill GPU memory laid out as an arena, and verify it there. Returns the route that it took."""
         offsets, size = part.layout()
-        with self._borrowed((image.id, part.name), size) as copy:
+        with self._borrowed(image.manifest.digest(part), size) as copy:
             if copy and (memory := self._pin(copy, image, part, device)):
                 device.write(address, memory.address, size)
                 try:
@@ -59,7 +59,7 @@ class PinnedCopies:
         return "the store"
 
     @contextlib.contextmanager
-    def _borrowed(self, key: tuple[str, str], size: int) -> Iterator[_Copy | None]:
+    def _borrowed(self, key: str, size: int) -> Iterator[_Copy | None]:
         with self._lock:
             if key not in self._copies and self._make_room(size):
                 self._copies[key] = _Copy(size)
@@ -96,16 +96,20 @@ class PinnedCopies:
                 copy.memory, copy.undo = memory, undo.pop_all()
             return copy.memory
 
-    def drop_all_but(self, images: set[str]) -> None:
+    def drop_all_but(self, digests: set[str]) -> None:
         with self._lock:
-            for key in [key for key, copy in self._copies.items() if key[0] not in images and not copy.users]:
+            for key in [key for key, copy in self._copies.items() if key not in digests and not copy.users]:
                 self._copies.pop(key).undo.close()
 
 
-class ArenaKey(NamedTuple):
-    image: str
-    part: str
+@dataclass(frozen=True)
+class ArenaKey:
+    """By the part's digest, because an image's id changes when caches are added to it."""
+
+    digest: str
     gpu: str | None
+    image: str = field(compare=False)
+    part: str = field(compare=False)
 
 
 class Filled(NamedTuple):
@@ -156,7 +160,8 @@ class Arenas:
             else:
                 image.load(part, HOST, arena.address + offsets)
             took = time.perf_counter() - started
-            logger.info("Filled and verified %s (%s) from %s in %.2f s.", key, format_size(size), route, took)
+            what = f"{key.part} of {key.image[:12]} ({format_size(size)}) on {key.gpu or 'the host'}"
+            logger.info("Filled and verified %s from %s in %.2f s.", what, route, took)
             undo.pop_all()
             return Filled(arena, size, image)
 

@@ -66,6 +66,10 @@ class Arguments:
     def without(self, *names: str) -> list[str]:
         return [word for name, group in self._groups if name not in names for word in group]
 
+    def meaning(self, *ignored: str) -> dict[str, list[str]]:
+        """Each option's values, however it was spelt or given."""
+        return {name: values for name, values in self._values.items() if name not in (*ignored, "config")}
+
     @property
     def ranks(self) -> int:
         sizes = [self.count(f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "prefill-context")]

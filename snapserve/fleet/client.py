@@ -38,11 +38,11 @@ class Connection:
             os.close(descriptor)
         self.socket.close()
 
-    def ask(self, request: Message, expected: type[Reply], on_event: Callable[[str], object] = str) -> Reply:
+    def ask(self, request: Message, expected: type[Reply], on_event: Callable[[Event], object] = id) -> Reply:
         try:
             self.socket.sendall(channel.encode(request))
             while isinstance(message := self.receive(), Event):
-                on_event(message.text)
+                on_event(message)
         except ConnectionError:
             raise self._gone() from None
         if isinstance(message, Failure):

@@ -45,8 +45,8 @@ class _Client:
                     data = data[socket.send_fds(self._socket, [data], [descriptor]) :]
                 await self._loop.sock_sendall(self._socket, data)
 
-    def say(self, text: str) -> None:
-        self._events.add(task := asyncio.create_task(self.send(Event(text=text))))
+    def say(self, event: Event) -> None:
+        self._events.add(task := asyncio.create_task(self.send(event)))
         task.add_done_callback(self._events.discard)
 
 
@@ -61,9 +61,10 @@ class Daemon:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, self._exit.set)
         loop.call_later(_FIRST_REQUEST_SECONDS, self._exit_if_idle)
-        accepting = asyncio.create_task(self._accept(listener))
-        await self._exit.wait()
-        accepting.cancel()
+        tasks = [asyncio.create_task(self._accept(listener)), asyncio.create_task(self._agent.keep_pool())]
+        await asyncio.wait([*tasks, asyncio.create_task(self._exit.wait())], return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
         await self._agent.stop(Stop(name=None))
         if self._clients:
             await asyncio.wait(self._clients, timeout=5)

@@ -1,125 +1,236 @@
-"""A deployment: a named model with its engine settings, and as many replicas as were asked for."""
+"""A deployment: a named model with its engine settings, and as many replicas as were asked for or its load needs."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable
-from functools import partial
+import time
+from collections.abc import AsyncIterator, Callable
 
 from snapserve.errors import InputError, SnapserveError
-from snapserve.fleet import gpus
-from snapserve.fleet.admission import Shared
-from snapserve.fleet.arenas import Arenas
-from snapserve.fleet.ledger import Ledger
-from snapserve.fleet.messages import Warm
+from snapserve.fleet import standby
+from snapserve.fleet.demand import Demand
+from snapserve.fleet.growth import Growth
+from snapserve.fleet.line import Line
+from snapserve.fleet.messages import KEPT, Event, Warm
 from snapserve.fleet.recipe import Recipe
 from snapserve.fleet.replica import Replica
+from snapserve.fleet.revision import Revision
+from snapserve.fleet.roster import Roster, Wish
 from snapserve.snapshot.image import Image
 
 logger = logging.getLogger("snapserve")
 
+_USUAL_QUEUE = 1024
+_LOOK_SECONDS = 0.25
+_RETRY_SECONDS = 2
+
 
 class Deployment:
-    def __init__(
-        self, recipe: Recipe, source: Image, arenas: Arenas, ledger: Ledger, new_id: Callable[[], str]
-    ) -> None:
+    def __init__(self, recipe: Recipe, source: Image, roster: Roster) -> None:
         """It takes over the lease on `source`."""
-        self.request, self.name = recipe.request, recipe.request.name
-        self.shared = Shared(recipe, source, arenas, self._say)
-        self.replicas: list[Replica] = []
-        self.listeners: list[Callable[[str], None]] = []
+        self.name, self.policy, self.roster = recipe.request.name, recipe.request.policy, roster
+        self.revision = Revision(recipe, source, self.on_event)
+        self.wanted = 0
+        self.line = Line(self)
+        self.listeners: list[Callable[[Event], None]] = []
         self.stopped = asyncio.Event()
-        self._ledger, self._new_id = ledger, new_id
-        self._resizing = asyncio.Lock()
-        self._stopping = False
+        self.is_stopping = self._has_been_ready = False
+        self._members: list[Replica] = []
+        self._models_seen: set[str] = set()
+        """So that a request for a LoRA adapter wakes a replica too."""
+        self._asked = 0
+        self._demand, self._load_changed = Demand(), asyncio.Event()
+        self._turn = asyncio.Lock()
+        self._changes: set[asyncio.Task[object]] = set()
+        self._following = asyncio.create_task(self._follow_load())
+
+    @property
+    def request(self) -> Warm:
+        return self.revision.recipe.request
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """Those that have failed stay, so that they can be seen."""
+        return [r for r in self._members if r.state != "standby" and (r.state == "failed" or not r.has_ended)]
+
+    @property
+    def active(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.state in ("starting", "serving")]
 
     @property
     def serving(self) -> list[Replica]:
-        return [replica for replica in self.replicas if replica.state == "serving"]
+        return [replica for replica in self._members if replica.state == "serving"]
 
     @property
     def models(self) -> set[str]:
-        return set(self.shared.recipe.served_names).union(*(replica.models for replica in self.replicas))
+        return set(self.revision.recipe.served_names).union(self._models_seen, *(r.models for r in self.serving))
 
-    def _say(self, text: str) -> None:
-        logger.info("%s", text)
+    @property
+    def follows_load(self) -> bool:
+        return bool(self.policy.max_replicas or self.policy.idle_timeout)
+
+    @property
+    def is_changing(self) -> bool:
+        return self._turn.locked()
+
+    @property
+    def is_ready(self) -> bool:
+        """A request would be answered, at most after a wake."""
+        return bool(self.serving) or (self.follows_load and self._has_been_ready)
+
+    @property
+    def expects_replicas(self) -> bool:
+        serving = self.serving
+        on_the_way = len(self.active) > len(serving) or (self.is_changing and self.wanted > 0)
+        return not self.is_stopping and (on_the_way or (self.follows_load and not serving))
+
+    @property
+    def limits_replicas(self) -> bool:
+        return self.follows_load or self.policy.max_queue is not None
+
+    @property
+    def max_queue(self) -> int:
+        return _USUAL_QUEUE if self.policy.max_queue is None else self.policy.max_queue
+
+    @property
+    def most(self) -> int:
+        """The replicas that its load can bring about."""
+        return max(self.policy.max_replicas or 1, self._asked)
+
+    @property
+    def wish(self) -> Wish:
+        least = self.policy.standby or 0
+        most = max(least, self.most - len(self.active)) if self.follows_load else least
+        return Wish(self.revision, 0 if self.is_changing else least, most, self.policy.standby_depth or KEPT)
+
+    def on_event(self, event: Event) -> None:
+        logger.info("%s%s", f"{event.replica}: " if event.replica else "", event.text)
         for listener in self.listeners:
-            listener(text)
+            listener(event)
+
+    def on_change(self) -> None:
+        # One that stands by belongs to the pool, and may wake for another deployment.
+        self._members = self.replicas
+        if serving := self.serving:
+            self._models_seen = set().union(*(replica.models for replica in serving))
+        self.line.advance()
+
+    def on_load(self) -> None:
+        if self.follows_load:
+            load = self.line.waiting + sum(replica.running for replica in self._members)
+            # With no replica the capacity is not known, and one is woken first.
+            capacity = next((replica.capacity for replica in self.serving), max(load, 1))
+            self._demand.note(time.monotonic(), load, capacity)
+            if self.line.waiting:
+                self._load_changed.set()
 
     def check_same(self, request: Warm) -> None:
-        """Repeating a `warm` changes nothing but the count, and never passes other weights off as served."""
-        fields = {"image": "weights or files", "arguments": "vLLM arguments", "api_keys": "API keys"}
-        fields["share_gpu"] = "GPU sharing"
-        if changed := [text for name, text in fields.items() if getattr(request, name) != getattr(self.request, name)]:
+        """Repeating a `warm` changes nothing but the counts, and never passes other weights off as served."""
+        if changed := self.differences(request):
             raise InputError(
                 f"The deployment {self.name} is running with other {' and '.join(changed)}. "
-                "Stop it first, or give this one another --name."
+                f"Roll this one out with --replace {self.name}, or give it another --name."
             )
 
-    async def resize(self, wanted: int) -> None:
-        """Returns when `wanted` replicas serve. If a new one fails, or this is cancelled, it undoes the unfinished."""
-        async with self._resizing:
-            await self._remove([replica for replica in self.replicas if replica.state == "failed"])
-            self.shared.wanted = wanted
-            cheapest_first = sorted(self.replicas, key=lambda r: (r.state != "serving", -r.running))[::-1]
-            await self._remove(cheapest_first[: max(len(self.replicas) - wanted, 0)])
-            new: list[Replica] = []
+    def differences(self, request: Warm) -> list[str]:
+        fields = {"image": "weights or files", "arguments": "vLLM arguments", "api_keys": "API keys"}
+        fields["share_gpu"] = "GPU sharing"
+        return [text for name, text in fields.items() if getattr(request, name) != getattr(self.request, name)]
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """One change at a time. Stopping the deployment ends the change."""
+        task = asyncio.current_task()
+        assert task is not None
+        self._changes.add(task)
+        try:
+            async with self._turn:
+                if self.is_stopping:
+                    raise asyncio.CancelledError
+                yield
+        except asyncio.CancelledError:
+            if self.is_stopping and task is not self._following:
+                raise SnapserveError(f"The deployment {self.name} was stopped while it was starting.") from None
+            raise
+        finally:
+            self._changes.discard(task)
+            self.roster.host.on_change()
+
+    def growth(self, revision: Revision, strict: bool = False) -> Growth:
+        revision.most_replicas = max(self.most, self.wanted + (self.policy.standby or 0))
+        return Growth(self.roster, revision, self._join, self.wish.depth, strict)
+
+    def _join(self, replica: Replica) -> None:
+        self._members.append(replica)
+
+    def retire(self, replica: Replica, keeps: bool = False) -> "asyncio.Future[None]":
+        """It stands by if the pool wants it or `keeps` says so, and otherwise ends."""
+        wish = self.wish
+        ready = [other for other in self.roster.standbys(wish.revision) if other.settled.is_set()]
+        keeps = keeps or (len(ready) < wish.most + self.follows_load and standby.fits(replica, wish.revision))
+        return self.roster.retire(replica, wish.depth if keeps else None)
+
+    async def set_count(self, replicas: int, with_standbys: bool = False) -> None:
+        """Returns when so many serve, and those beyond have finished their requests."""
+        async with self.turn():
+            asked, self._asked = self._asked, replicas
             try:
-                while len(self.replicas) < wanted:
-                    new.append(self._place(wanted))
-                await self._launch(new)
-                await self._wait_for_all()
+                await self.resize(replicas, (self.policy.standby or 0) * with_standbys)
+                self._has_been_ready = True
             except BaseException:
-                await self._remove([replica for replica in new if replica.state != "serving"])
-                self.shared.wanted = len(self.replicas)
+                self._asked = asked
                 raise
+            finally:
+                self._demand.restart(time.monotonic(), len(self.active))
+
+    async def resize(self, wanted: int, standbys: int = 0, waits: bool = True) -> None:
+        """The caller has the turn."""
+        self._members = [replica for replica in self._members if replica.state != "failed"]
+        self.wanted = wanted
+        try:
+            dearest_first = sorted(self.active, key=lambda r: (r.state != "serving", -r.running))
+            leaving = [self.retire(replica) for replica in dearest_first[wanted:][::-1]]
+            await asyncio.gather(*leaving * waits)
+            await self.growth(self.revision).run(max(wanted - len(self.active), 0), standbys, self.request.build_only)
+            while any(replica.state == "starting" for replica in self.replicas):
+                await asyncio.sleep(0.02)
+            for error in [replica.error for replica in self.replicas if replica.state == "failed" and replica.error]:
+                raise error
+        except BaseException:
+            self.wanted = len(self.active)
+            raise
+
+    async def _follow_load(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._load_changed.wait(), _LOOK_SECONDS)
+            now = time.monotonic()
+            self.on_load()
+            self._load_changed.clear()
+            if self.is_changing or not self.follows_load:
+                continue
+            wanted = self._demand.wanted(now, len(self.active), self.most, self.policy.idle_timeout)
+            if wanted != len(self.active):
+                await self._follow_to(wanted)
+
+    async def _follow_to(self, wanted: int) -> None:
+        for last_try in (False, True):
+            try:
+                async with self.turn():
+                    # One more at least, if there is no room for all.
+                    await self.resize(min(wanted, len(self.active) + 1) if last_try else wanted, waits=False)
+                    return
+            except Exception as error:
+                self.revision.say(f"{self.name} cannot follow its load: {error}")
+        if not self.active:
+            self.line.turn_away()
+        await asyncio.sleep(_RETRY_SECONDS)
 
     async def stop(self) -> None:
-        self._stopping = True
-        await self._remove(list(self.replicas))
-        self.shared.source.close()
+        self.is_stopping = True
+        self.line.turn_away()
+        for task in (changes := {self._following, *self._changes}):
+            task.cancel()
+        await asyncio.gather(asyncio.wait(changes), *(replica.stop() for replica in self.replicas))
+        await asyncio.gather(*(replica.stop() for replica in self.replicas))
         self.stopped.set()
-
-    def _check_running(self) -> None:
-        if self._stopping:
-            raise SnapserveError(f"The deployment {self.name} was stopped while it was starting.")
-
-    def _place(self, wanted: int) -> Replica:
-        self._check_running()
-        name, placement = self._new_id(), None
-        if self.request.gpus:
-            free = {gpu: free for gpu, (free, _) in gpus.memory(self.request.gpus).items()}
-            placement = self._ledger.place(name, self.shared.recipe.need(wanted, self.shared.maps_weights), free)
-        self.replicas.append(Replica(name, self.shared, placement, partial(self._ledger.release, name)))
-        return self.replicas[-1]
-
-    async def _launch(self, new: list[Replica]) -> None:
-        """Start side by side. If the engine image may be missing, one goes ahead, so that only one builds it."""
-        if not new:
-            return
-        expected = await asyncio.to_thread(self.shared.recipe.expected_arenas, new[0].placement)
-        lead = self.request.build_only or (not expected and self.shared.maps_weights)
-        for replica in new:
-            self._check_running()
-            self._say(f"{replica.id}: starting")
-            replica.launch(builds=lead and replica is new[0])
-            await replica.cleared.wait()
-            if replica.error:
-                raise replica.error
-
-    async def _wait_for_all(self) -> None:
-        while True:
-            self._check_running()
-            for replica in self.replicas:
-                if replica.state == "failed" and replica.error:
-                    raise replica.error
-            if all(r.settled.is_set() and (r.state == "serving" or self.request.build_only) for r in self.replicas):
-                return
-            await asyncio.sleep(0.02)
-
-    async def _remove(self, replicas: list[Replica]) -> None:
-        async def remove(replica: Replica) -> None:
-            await replica.stop()
-            if replica in self.replicas:
-                self.replicas.remove(replica)
-
-        await asyncio.shield(asyncio.gather(*map(remove, replicas)))

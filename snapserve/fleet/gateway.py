@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ import aiohttp
 from aiohttp import web
 
 from snapserve.errors import InputError
-from snapserve.fleet import relay, routing
+from snapserve.fleet import line, relay, routing
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.replica import Replica
 from snapserve.units import MIB
@@ -26,14 +25,13 @@ class _Refusal(Exception):
     def __init__(self, status: int, kind: str, message: str) -> None:
         error = {"message": message, "type": kind, "param": None, "code": status}
         self.response = web.json_response(
-            {"error": error}, status=status, headers={"Retry-After": "5"} if status == 503 else {}
+            {"error": error}, status=status, headers={"Retry-After": "5"} if status in (429, 503) else {}
         )
 
 
 class Gateway:
     def __init__(self, deployments: Callable[[], list[Deployment]]) -> None:
         self._deployments = deployments
-        self._turns = itertools.count()
         self._runner: web.AppRunner | None = None
         self.address: tuple[str, int] | None = None
 
@@ -74,7 +72,7 @@ class Gateway:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         try:
-            if request.path in ("/health", "/ready"):
+            if request.path in ("/health", "/ready") or (request.path == "/ping" and not self._serving()):
                 return self._readiness(request)
             if request.path == "/metrics":
                 return await self._metrics()
@@ -83,18 +81,26 @@ class Gateway:
                 return await self._models(allowed)
             body = await request.read()
             model, continues = routing.read_body(body, request.content_type)
-            chosen = self._choose(request, allowed, model or request.query.get("model"))
+            model = model or request.query.get("model")
+            chosen = self._choose(request, allowed, model)
             if request.path in _FOR_EVERY_REPLICA and request.method == "POST":
                 return await self._ask_all(request, body, chosen[0])
-            return await self._ask_one(request, body, chosen, continues or request.path.startswith("/v1/responses/"))
+            stored = continues or request.path.startswith("/v1/responses/")
+            is_work = request.method == "POST" or "Upgrade" in request.headers
+            if stored or len(chosen) != 1 or not is_work or request.path == "/ping":
+                return await self._ask_any(request, body, chosen, stored)
+            return await self._ask_in_turn(request, body, chosen[0], model)
         except _Refusal as refusal:
             return refusal.response
 
+    def _serving(self) -> list[Replica]:
+        return [replica for deployment in self._deployments() for replica in deployment.serving]
+
     def _readiness(self, request: web.Request) -> web.Response:
-        """/health: the gateway is alive. /ready: every deployment that should have a replica has one serving."""
+        """/health: the gateway is alive. /ready: every deployment that should answer has a replica, or wakes one."""
         model = request.query.get("model")
-        asked = [d for d in self._deployments() if (model in d.models if model else d.shared.wanted)]
-        ready = request.path == "/health" or (bool(asked) and all(deployment.serving for deployment in asked))
+        asked = [d for d in self._deployments() if (model in d.models if model else d.wanted or d.follows_load)]
+        ready = request.path == "/health" or (bool(asked) and all(deployment.is_ready for deployment in asked))
         return web.Response(status=200 if ready else 503)
 
     def _allowed(self, request: web.Request) -> list[Deployment]:
@@ -122,16 +128,38 @@ class Gateway:
             raise _unauthorized()
         raise _Refusal(404, "NotFoundError", f"The model `{model}` does not exist. Served here: {served}.")
 
-    async def _ask_one(
+    async def _ask_in_turn(
+        self, request: web.Request, body: bytes, deployment: Deployment, model: str | None
+    ) -> web.StreamResponse:
+        silent: list[object] = []
+
+        def suits(replica: Replica) -> bool:
+            return replica.session not in silent and (model is None or model in replica.models)
+
+        try:
+            while replica := await deployment.line.take(suits):
+                silent.append(replica.session)
+                try:
+                    with contextlib.suppress(relay.NoAnswer):
+                        if request.headers.get("Upgrade", "").lower() == "websocket":
+                            return await relay.join_websockets(replica.session, request)
+                        answer = await relay.send(replica.session, request, body)
+                        return await relay.pass_back(request, answer, replica.id)
+                finally:
+                    deployment.line.give_back(replica)
+        except line.Full:
+            message = f"{deployment.max_queue} requests for {deployment.name} are already waiting. Try again later."
+            raise _Refusal(429, "RateLimitError", message) from None
+        raise _no_replica([deployment])
+
+    async def _ask_any(
         self, request: web.Request, body: bytes, deployments: list[Deployment], stored: bool
     ) -> web.StreamResponse:
-        """A `stored` response lives in one replica, so a 404 moves on to the next."""
-        replicas = routing.by_load([replica for d in deployments for replica in d.serving], next(self._turns))
+        """For what neither waits nor wakes a replica. A `stored` response lives in one, so a 404 moves on."""
+        replicas = routing.by_load([replica for d in deployments for replica in d.serving], 0)
         for replica in replicas:
             with contextlib.suppress(relay.NoAnswer), _counted(replica):
-                if request.headers.get("Upgrade", "").lower() == "websocket":
-                    return await relay.join_websockets(replica.session, request)
-                answer = await relay.send(replica.session, request, body)
+                answer = await relay.send(replica.session if replica.state == "serving" else None, request, body)
                 if not (stored and answer.status == 404 and replica is not replicas[-1]):
                     return await relay.pass_back(request, answer, replica.id)
                 answer.release()
@@ -149,12 +177,14 @@ class Gateway:
             return None
 
         async def ask_and_record() -> web.Response:
-            responses = [r for r in await asyncio.gather(*map(ask, deployment.serving)) if r is not None]
+            asked = deployment.serving
+            responses = [r for r in await asyncio.gather(*map(ask, asked)) if r is not None]
             if not responses:
                 return _no_replica([deployment]).response
             worst = max(responses, key=lambda response: response.status)
             if worst.status == 200 and request.path in _ADAPTER_ROUTES:
-                deployment.shared.adapters.append((request.path, body))
+                for adapters in (deployment.revision.adapters, *(r.engine.adapters for r in asked if r.engine)):
+                    adapters.append((request.path, body))
             return worst
 
         # Replicas must not be left disagreeing because the client went away.
@@ -167,15 +197,17 @@ class Gateway:
                 {"id": name, "object": "model", "created": 0, "owned_by": "vllm"} for name in sorted(deployment.models)
             ]
             for replica in deployment.serving[:1]:
-                if answer := await _get(replica, "/v1/models", deployment.shared.headers):
+                if answer := await _get(replica, "/v1/models", deployment.revision.headers):
                     listed = json.loads(answer)["data"]
             models += listed
         return web.json_response({"object": "list", "data": models})
 
     async def _metrics(self) -> web.Response:
-        replicas = [replica for deployment in self._deployments() for replica in deployment.serving]
-        pages = await asyncio.gather(*(_get(replica, "/metrics", {}) for replica in replicas))
-        return web.Response(text=routing.merge_metrics(zip((replica.id for replica in replicas), pages, strict=True)))
+        async def page(replica: Replica) -> tuple[str, str]:
+            name, text = replica.revision.recipe.served_names[0], await _get(replica, "/metrics", {})
+            return replica.id, routing.relabel(text, replica.engine.first_name if replica.engine else name, name)
+
+        return web.Response(text=routing.merge_metrics(await asyncio.gather(*map(page, self._serving()))))
 
 
 async def _get(replica: Replica, route: str, headers: dict[str, str]) -> str:
@@ -194,6 +226,7 @@ def _counted(replica: Replica) -> Iterator[None]:
         yield
     finally:
         replica.running -= 1
+        replica.host.on_change()
 
 
 def _unauthorized() -> _Refusal:

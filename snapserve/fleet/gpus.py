@@ -24,6 +24,15 @@ def usable_gpus() -> list[str]:
     return [gpu.uuid for gpu in visible_gpus()]
 
 
+def models(gpus: list[str]) -> list[str]:
+    """The kinds of card among these."""
+    if not gpus:
+        return []
+    from snapserve.memory.driver import visible_gpus
+
+    return sorted({gpu.name for gpu in visible_gpus() if gpu.uuid in gpus})
+
+
 def memory(gpus: list[str]) -> dict[str, tuple[int, int]]:
     """Each GPU's free and total bytes."""
     import pynvml

@@ -10,6 +10,20 @@ class _Tagged(msgspec.Struct, tag=True):
 # From the command line.
 
 
+class Policy(msgspec.Struct, frozen=True, kw_only=True):
+    """How a deployment keeps standbys and follows its load. None leaves a setting as it is."""
+
+    standby: int | None = None
+    standby_depth: str | None = None
+    max_replicas: int | None = None
+    max_queue: int | None = None
+    idle_timeout: float | None = None
+
+    def updated(self, other: "Policy") -> "Policy":
+        given = {name: value for name, value in msgspec.structs.asdict(other).items() if value is not None}
+        return msgspec.structs.replace(self, **given)
+
+
 class Warm(_Tagged, kw_only=True):
     name: str
     image: str
@@ -18,6 +32,9 @@ class Warm(_Tagged, kw_only=True):
     arguments: list[str]
     api_keys: list[str]
     share_gpu: bool = False
+    policy: Policy = Policy()
+    replace: bool = False
+    """Roll this image out to the running deployment of this name."""
     gpus: list[str]
     """The UUIDs that the caller may use. None of them means the CPU."""
     host: str | None = None
@@ -66,6 +83,7 @@ class Loading(_FromWorker):
 
 class AttachArena(_FromWorker):
     image: str
+    digest: str
     gpu: str | None
 
 
@@ -79,6 +97,8 @@ class Loaded(_FromWorker):
     """The engine image's id, or None if vLLM's own code processed the weights."""
     reason: str | None
     """Why the engine image was not restored."""
+    outline: str | None
+    """Of the restored part, if the engine can give its arena back and take another."""
     image_name: str | None
     """The engine image that was restored, or that is being saved."""
     saving: bool
@@ -86,10 +106,43 @@ class Loaded(_FromWorker):
     dtype: str
     vocabulary: int
     max_length: int
+    max_requests: int
+    pid: int
 
 
 class Saved(_FromWorker):
     error: str | None
+
+
+# Between the agent and the parent of its engines.
+
+
+class Fork(_Tagged):
+    arguments: list[str]
+    environment: dict[str, str]
+    folder: str
+    log: str
+
+
+class Forked(_Tagged):
+    pid: int
+
+
+# From the agent to an engine's control route.
+
+
+class Sleep(_Tagged):
+    pass
+
+
+class Wake(_Tagged):
+    """Take back all memory but the arenas."""
+
+
+class Attach(_Tagged):
+    images: dict[str, str]
+    """By role."""
+    served_names: list[str]
 
 
 # From the agent.
@@ -109,10 +162,14 @@ class ReplicaStatus(msgspec.Struct):
     reason: str | None
     phases: dict[str, float]
     error: str | None
+    phase: str | None = None
+    depth: str | None = None
 
 
 class Event(_Tagged):
     text: str
+    replica: str | None = None
+    """Set when `text` is the phase that this replica has entered."""
 
 
 class Failure(_Tagged):
@@ -132,11 +189,17 @@ class Report(_Tagged):
     replicas: list[ReplicaStatus]
     models: list[str] = []
     engine_images: list[str] = []
+    standbys: list[ReplicaStatus] = []
 
 
 FromWorker = CountArenas | Loading | AttachArena | DropArena | Loaded | Saved
-Message = Warm | Scale | Stop | ListReplicas | FromWorker | Event | Failure | Done | Report
+Control = Sleep | Wake | Attach
+Message = Warm | Scale | Stop | ListReplicas | FromWorker | Fork | Forked | Event | Failure | Done | Report
 
 REPLICA_VARIABLE = "SNAPSERVE_REPLICA"
 """Set in an engine that the agent started."""
+SECRET_VARIABLE, SECRET_HEADER = "SNAPSERVE_CONTROL_SECRET", "x-snapserve-control"
+CONTROL_ROUTE = "/snapserve/control"
 TARGET = "target"
+KEPT, CHECKPOINTED = "context", "checkpoint"
+"""A standby's depths."""

@@ -2,60 +2,65 @@
 
 import asyncio
 import contextlib
-import getpass
 import os
 import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
+from snapserve.fleet.messages import Fork
+from snapserve.fleet.parents import Parent
+
 _GRACE_SECONDS = 10
+_NICEST = 19
 _LONGEST_FOLDER = 64  # vLLM adds a 37-byte name, and a socket's path has 107 bytes.
 # Runs in the engine's process group, so that id is never reused under us. Its input ends when the agent dies.
 _TETHER = 'trap "" TERM; read -r _; kill -TERM 0; sleep 5; rm -rf -- "$1"; kill -KILL 0'
 
 
 class EngineProcess:
-    def __init__(
-        self, command: Callable[[Path], list[str]], environment: Mapping[str, str], folder: str, log: Path
-    ) -> None:
-        """`command` is given the socket on which the engine must serve."""
+    def __init__(self, parent: Parent, request: Callable[[Path], Fork]) -> None:
+        """Blocks. `request` is given the socket on which the engine must serve."""
         short = len(tempfile.gettempdir()) < _LONGEST_FOLDER - 20
         self._scratch = Path(tempfile.mkdtemp(prefix="snapserve-", dir=None if short else "/tmp"))
         self.socket = self._scratch / "http"
-        self._log = log
         self._segments: set[str] = set()
         self._older_segments = {str(path) for path in Path("/dev/shm").glob("*")}
+        self._status: int | None = None
         try:
-            with log.open("ab") as output:
-                self._log_start = output.tell()
-                self._engine = subprocess.Popen(
-                    command(self.socket),
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    cwd=folder if os.path.isdir(folder) else "/",
-                    env=_with_scratch(environment, self._scratch),
-                    process_group=0,
-                )
+            fork = request(self.socket)
+            # The engine's sockets and temporary files go with it.
+            fork.environment |= {"TMPDIR": str(self._scratch), "VLLM_RPC_BASE_PATH": str(self._scratch)}
+            self._log = Path(fork.log)
+            self._log_start = self._log.stat().st_size
+            self.pid = parent.fork(fork)
         except BaseException:
             self._scratch.rmdir()
             raise
-        self.pid = self._engine.pid
         self._tether = subprocess.Popen(
             ["/bin/sh", "-c", _TETHER, "snapserve-tether", self._scratch], stdin=subprocess.PIPE, process_group=self.pid
         )
 
     def exit_reason(self) -> str | None:
         """None while it runs."""
-        code = self._engine.poll()
-        if code is None:
+        if self._status is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self._status = os.waitstatus_to_exitcode(ended[1])
+        if (code := self._status) is None:
             return None
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+    def yield_cpu(self, yields: bool) -> None:
+        """Let other engines go first, but only where this process may undo that."""
+        usual = os.getpriority(os.PRIO_PROCESS, 0)
+        with contextlib.suppress(OSError):
+            if yields:
+                for niceness in (usual + 1, usual):
+                    os.setpriority(os.PRIO_PROCESS, self._tether.pid, niceness)
+            os.setpriority(os.PRIO_PGRP, self.pid, _NICEST if yields else usual)
 
     def last_errors(self) -> str:
         """The end of this run's log, from its root cause if that can be told."""
@@ -72,7 +77,8 @@ class EngineProcess:
 
     async def stop(self) -> None:
         self.note_shared_memory()
-        self._engine.terminate()
+        if self.exit_reason() is None:
+            os.kill(self.pid, signal.SIGTERM)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GRACE_SECONDS):
                 while self.exit_reason() is None:
@@ -82,14 +88,23 @@ class EngineProcess:
         # GPU memory is free only once every process is gone. One stuck in the driver must not hang the agent.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(6 * _GRACE_SECONDS):
-                while self._engine.poll() is None or self._tether.poll() is None or self._members():
-                    await asyncio.sleep(0.05)
+                while self.exit_reason() is None or self._tether.poll() is None or self._has_orphans():
+                    await asyncio.sleep(0.02)
         if self._tether.stdin:
             self._tether.stdin.close()
         if left := {segment for segment in self._segments if os.path.exists(segment)}:
             for segment in left.difference(*map(_mapped_segments, psutil.pids())):
                 Path(segment).unlink(missing_ok=True)
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _has_orphans(self) -> bool:
+        """The engine's other processes fall to this one, which reaps them here."""
+        try:
+            while os.waitpid(-self.pid, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return False
+        return True
 
     def _members(self) -> list[psutil.Process]:
         members = []
@@ -98,23 +113,6 @@ class EngineProcess:
                 if os.getpgid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
                     members.append(process)
         return members
-
-
-def _with_scratch(environment: Mapping[str, str], scratch: Path) -> dict[str, str]:
-    """The engine's sockets and temporary files go with it. Compilers' caches stay where they would be."""
-    temporary, user = environment.get("TMPDIR") or "/tmp", _user_name()
-    caches = {
-        "TORCHINDUCTOR_CACHE_DIR": f"{temporary}/torchinductor_{user}",
-        "CUTE_DSL_CACHE_DIR": f"{temporary}/{user}/cutlass_python_cache",
-    }
-    return {**caches, **environment, "TMPDIR": str(scratch), "VLLM_RPC_BASE_PATH": str(scratch)}
-
-
-def _user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # Containers often run as a user with no entry in /etc/passwd.
-        return f"uid_{os.getuid()}"
 
 
 def _mapped_segments(pid: int) -> set[str]:

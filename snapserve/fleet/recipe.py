@@ -1,21 +1,20 @@
-"""How a deployment's engines are started, and what earlier starts of the same kind have taught."""
+"""How a deployment's engines are started, and which other deployments' engines are the same."""
 
 import importlib.metadata
-import json
 import math
 import os
+import re
 from pathlib import Path
 
 import msgspec
+from blake3 import blake3
 
 from snapserve.errors import InputError
 from snapserve.fleet import gpus
-from snapserve.fleet.arenas import ArenaKey
 from snapserve.fleet.arguments import Arguments, fit_cpu, with_defaults
 from snapserve.fleet.ledger import Need, Placement
-from snapserve.fleet.messages import REPLICA_VARIABLE, TARGET, Warm
+from snapserve.fleet.messages import CONTROL_ROUTE, REPLICA_VARIABLE, Warm
 from snapserve.memory.host import available_memory
-from snapserve.snapshot import engine, memos
 from snapserve.snapshot.export import main_part
 from snapserve.snapshot.image import Image
 
@@ -25,16 +24,31 @@ _DEFAULTS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "PYTHONUNBUFFERED": "1",
+    "VLLM_ENABLE_STARTUP_PLAN": "1",
+    # The agent keeps the time. This is part of every compile cache's key, so it must not vary.
+    "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
 }
+_ON_A_CPU = {
+    # Left to itself, every engine would bind its threads to the same cores.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Otherwise vLLM gives even a single CPU rank one more process, which imports everything again.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "CUTE_DSL_CACHE_DIR": "cute",
+}
+_READ_BY_ENGINES = re.compile(
+    r"(VLLM|CUDA|NCCL|GLOO|TRITON|FLASHINFER|HF|TRANSFORMERS|OMP|MKL|LD)_|(PY)?TORCH|PYTHON|HOME$"
+)
+_OF_THE_HOST = re.compile(r"VLLM_(HOST_IP|PORT|LOGGING_.*|.*_ROOT|NO_USAGE_STATS|CPU_OMP_THREADS_BIND)")
+_NOT_READ_BY_VLLM = re.compile(r"(?i).*\.(md|pdf|png|jpe?g)|licen[cs]e.*|notice.*|train.*\.json|.*_results\.json")
 
 
-class Use(msgspec.Struct, frozen=True):
-    """One part that an engine of this recipe loads, and on which of its GPUs."""
-
-    role: str
-    part: str
-    image_name: str
-    gpu: int | None
+def _digest(*facts: object) -> str:
+    return blake3(msgspec.json.encode(facts, order="sorted")).hexdigest(12)
 
 
 class Recipe:
@@ -45,11 +59,43 @@ class Recipe:
         self.served_names = self.arguments.values("served-model-name") or [request.name]
         self._part = main_part(source)
         self._cpu_settings = {} if request.gpus else self._fit_cpu()
-        # The key is known only inside an engine. This is what the agent can know of it beforehand.
-        variables = {name: value for name, value in request.environment.items() if name.startswith("VLLM_")}
-        words = self.arguments.without("served-model-name", "kv-cache-memory-bytes", "gpu-memory-utilization")
-        known = [source.id, words, variables, bool(request.gpus), importlib.metadata.version("vllm"), request.python]
-        self._question = "recipe " + json.dumps(known, sort_keys=True)
+        read = {name: value for name, value in self.parent_environment().items() if _READ_BY_ENGINES.match(name)}
+        cards = gpus.models(request.gpus)
+        self.parent_key = _digest(request.python, cards, read | {"CUDA_VISIBLE_DEVICES": ""})
+        self.family = _digest(self.parent_key, request.share_gpu, self._options_here(), self._files())
+        """Engines of one family differ at most in their weights and served names."""
+        # The engine image's key is known only inside an engine. This is what any host can know of it beforehand.
+        options = self.arguments.meaning("served-model-name", "kv-cache-memory-bytes", "gpu-memory-utilization")
+        variables = {n: value for n, value in read.items() if n.startswith("VLLM_") and not _OF_THE_HOST.fullmatch(n)}
+        versions = [importlib.metadata.version(name) for name in ("vllm", "torch", "transformers")]
+        name = _digest(options, variables, cards, versions, self._cpu_settings.get("dtype"))
+        self.caches = view.with_suffix(".caches") / name
+
+    def _options_here(self) -> list[object]:
+        options = self.arguments.meaning("served-model-name")
+        words = {word for values in options.values() for value in values for word in re.split(r'[=" ]', value)}
+        paths = sorted(
+            path for word in words if word and os.path.exists(path := os.path.join(self.request.folder, word))
+        )
+        # Only one API server would hear of a new name.
+        return [options, paths, self.arguments.count("api-server-count") > 1 and self.served_names]
+
+    def _files(self) -> dict[str, str]:
+        manifest = self._source.manifest
+        chunks = manifest.chunks(None)
+        return {
+            file.path: chunks.rows["name"][chunks.blob == blob].tobytes().hex()
+            for blob, file in enumerate(manifest.header.files)
+            if not _NOT_READ_BY_VLLM.fullmatch(file.path)
+        }
+
+    @property
+    def sleep_obstacle(self) -> str | None:
+        """Why its engines cannot be standbys."""
+        own = next(filter(self.arguments.has, ("worker-cls", "sleep-mode-backend")), None)
+        if own or self.arguments.meaning().get("no-enable-sleep-mode") is not None:
+            return f"vLLM's --{own or 'no-enable-sleep-mode'} is given"
+        return None
 
     def _fit_cpu(self) -> dict[str, object]:
         path = next(path for name in ("config.json", "params.json") if (path := self._view / name).exists())
@@ -58,17 +104,22 @@ class Recipe:
         except ValueError as error:
             raise InputError(f"The model's {path.name} is not valid JSON: {error}. Correct it.") from None
         elements = sum(math.prod(tensor.shape) for tensor in self._part.tensors)
-        return fit_cpu(self.arguments, config, elements, available_memory(), self.request.replicas or 1)
+        policy = self.request.policy
+        engines = max((self.request.replicas or 1) + (policy.standby or 0), policy.max_replicas or 0)
+        return fit_cpu(self.arguments, config, elements, available_memory(), engines)
 
     def need(self, replicas: int, maps_weights: bool) -> Need:
-        ranks, kv_size = self.arguments.ranks, self.arguments.size("kv-cache-memory-bytes")
-        return Need(
-            self.request.name, ranks, self._part.size // ranks, self.request.share_gpu, replicas, maps_weights, kv_size
-        )
+        request, ranks, kv_size = self.request, self.arguments.ranks, self.arguments.size("kv-cache-memory-bytes")
+        weights = self._part.size // ranks
+        return Need(request.name, ranks, weights, request.share_gpu, replicas, maps_weights, kv_size, str(self.caches))
 
     def command(self, placement: Placement | None, socket: Path) -> list[str]:
+        """What follows `vllm`."""
         defaults: dict[str, object] = {"served-model-name": self.request.name, **self._cpu_settings}
-        defaults["disable-access-log-for-endpoints"] = "/health"
+        defaults["disable-access-log-for-endpoints"] = f"/health,{CONTROL_ROUTE}"
+        defaults["worker-cls"] = f"snapserve_vllm.worker.{'Gpu' if placement else 'Cpu'}Worker"
+        if placement and not self.sleep_obstacle:
+            defaults |= {"enable-sleep-mode": True, "sleep-mode-backend": "snapserve"}
         if placement and placement.kv_size:
             # With a fixed KV size, the utilisation only feeds vLLM's check for free memory at start.
             total = min(total for _, total in gpus.memory(list(placement.gpus)).values())
@@ -77,43 +128,25 @@ class Recipe:
                 "gpu-memory-utilization": f"{placement.kv_size / total:.6f}",
             }
         return [
-            *(self.request.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(self._view)),
+            *("serve", str(self._view)),
             *self.arguments.without("load-format"),
             *with_defaults(self.arguments, defaults),
-            *("--load-format=snapserve", f"--uds={socket}"),
+            *("--load-format=snapserve", "--middleware=snapserve_vllm.control.Control", f"--uds={socket}"),
         ]
 
-    def environment(self, replica: str, placement: Placement | None, replicas: int) -> dict[str, str]:
-        defaults = _DEFAULTS | {"VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(self.request.timeout))}
-        if placement is None:
-            # Left to itself, every engine would bind its threads to the same cores.
-            threads = max(len(os.sched_getaffinity(0)) // (max(replicas, 1) * self.arguments.ranks), 1)
-            defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
-            # Otherwise vLLM gives even a single CPU rank one more process, which imports everything again.
-            defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        environment = defaults | self.request.environment
-        environment |= {REPLICA_VARIABLE: replica, "SNAPSERVE_HOME": str(self._source.store.root)}
-        if placement:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
+    def parent_environment(self) -> dict[str, str]:
+        environment = _DEFAULTS | ({} if self.request.gpus else _ON_A_CPU) | self.request.environment
+        if not self.request.gpus and not self.arguments.has("enforce-eager"):
+            # Eager is the default there, and vLLM would still spend seconds on compiling its logprob function.
+            environment.setdefault("TORCH_COMPILE_DISABLE", "1")
         if "VLLM_PLUGINS" in environment:
             environment["VLLM_PLUGINS"] += ",snapserve"
-        return environment
+        return environment | {"SNAPSERVE_HOME": str(self._source.store.root)}
 
-    def learn(self, uses: list[Use]) -> None:
-        memos.remember(self._source.store, self._question, self._source.id, uses)
-
-    def expected_arenas(self, placement: Placement | None) -> dict[tuple[str, str], ArenaKey]:
-        """By role and part, the arenas that an engine will probably ask for. Empty if it will probably miss."""
-        store, arenas = self._source.store, {}
-        memo = memos.recall(store, self._question)
-        for use in msgspec.json.decode(memo.details, type=list[Use]) if memo else []:
-            record = store.lookup(use.image_name)
-            image = engine.open_named(store, use.image_name) if record and not record.refused else None
-            if image is None:
-                return {}
-            with image:
-                if not image.manifest.part(use.part) or (use.role == TARGET and not image.header.canary):
-                    return {}
-            gpu = placement.gpus[use.gpu] if placement and use.gpu is not None else None
-            arenas[use.role, use.part] = ArenaKey(image.id, use.part, gpu)
-        return arenas
+    def environment(self, replica: str, placement: Placement | None, replicas: int) -> dict[str, str]:
+        defaults = {name: str(self.caches / folder) for name, folder in _CACHES.items()}
+        if placement is None:
+            threads = len(os.sched_getaffinity(0)) // (max(replicas, 1) * self.arguments.ranks)
+            defaults["OMP_NUM_THREADS"] = str(max(threads, 1))
+        own_gpus = {"CUDA_VISIBLE_DEVICES": ",".join(placement.gpus)} if placement else {}
+        return defaults | self.parent_environment() | {REPLICA_VARIABLE: replica} | own_gpus

@@ -54,6 +54,15 @@ def by_load(replicas: Sequence[Candidate], turn: int) -> list[Candidate]:
     return sorted([*replicas[start:], *replicas[:start]], key=lambda replica: replica.running)
 
 
+def relabel(page: str, old: str, new: str) -> str:
+    """An engine's metrics keep the model name that it was started with."""
+
+    def label(name: str) -> str:
+        return 'model_name="{}"'.format(name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))
+
+    return page.replace(label(old), label(new))
+
+
 def merge_metrics(pages: Iterable[tuple[str, str]]) -> str:
     """One Prometheus page from each replica's, told apart by a `replica` label."""
     families: dict[str, tuple[dict[str, None], list[str]]] = {}

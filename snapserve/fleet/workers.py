@@ -44,6 +44,18 @@ class Workers:
     def saving(self) -> bool:
         return any(report.saving and slot not in self.saved for slot, report in self.loaded.items())
 
+    @property
+    def outlines(self) -> dict[Slot, str] | None:
+        """None unless every part lies in an arena that the engine can give back."""
+        found = {slot: report.outline for slot, report in self.loaded.items() if report.outline}
+        return found if self.all_loaded and len(found) == len(self.loaded) else None
+
+    async def filled(self) -> None:
+        """Wait for every arena held, and raise the first failure."""
+        results = await asyncio.gather(*map(self._arenas.filled, self.held.values()), return_exceptions=True)
+        for error in [result for result in results if isinstance(result, BaseException)]:
+            raise error
+
     def forget_reports(self) -> None:
         self.loaded, self.saved, self.loading_since, self.loaded_at = {}, {}, None, None
 
@@ -68,7 +80,7 @@ class Workers:
                         size += (await self._arenas.filled(key)).size
                 return Done(size=size), None
             case AttachArena():
-                key = ArenaKey(message.image, message.part, message.gpu)
+                key = ArenaKey(message.digest, message.gpu, message.image, message.part)
                 await self.hold(slot, key)
                 filled = await self._arenas.filled(key)
                 return Done(size=filled.size), filled.arena.share()

@@ -47,6 +47,11 @@ class Arena(Protocol):
         """Unmap it here. The memory lives on while another process maps it."""
 
 
+class MappedArena(Arena, Protocol):
+    def remap(self, descriptor: int | None) -> None:
+        """Put another arena of the same size at this address. With None, let go of the memory and keep the address."""
+
+
 class Device(Protocol):
     """Each call is complete when it returns, and may come from any thread."""
 
@@ -61,5 +66,5 @@ class Device(Protocol):
 
     def create_arena(self, size: int) -> Arena: ...
 
-    def map_arena(self, descriptor: int, size: int) -> Arena:
+    def map_arena(self, descriptor: int, size: int) -> MappedArena:
         """Map another process's arena so that this process cannot change what others see."""

@@ -60,6 +60,9 @@ class MappedHostArena:
     def share(self) -> int:
         raise TypeError("only the process that created an arena shares it")
 
+    def remap(self, descriptor: int | None) -> None:
+        self._mapping.replace(descriptor)
+
     def close(self) -> None:
         self._mapping.close()
 

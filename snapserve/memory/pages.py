@@ -35,6 +35,12 @@ def view(address: int, size: int) -> memoryview:
     return memory
 
 
+def discard(address: int, size: int) -> None:
+    """Give the whole pages inside a private range back to the kernel. They read as zeros afterwards."""
+    start = round_up(address, mmap.PAGESIZE)
+    _libc.madvise(start, max(address + size - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+
+
 def is_on_tmpfs(descriptor: int) -> bool:
     statfs = (ctypes.c_long * 32)()
     return not _libc.fstatfs(descriptor, statfs) and bool(statfs[0] == _TMPFS_MAGIC)
@@ -61,6 +67,14 @@ class Mapping:
         _map(self.address, self.size, mmap.PROT_READ | (mmap.PROT_WRITE * writable), flags | _MAP_FIXED, descriptor)
         if descriptor < 0:
             self.advise(mmap.MADV_HUGEPAGE)
+
+    def replace(self, descriptor: int | None) -> None:
+        """Map another file here, copy-on-write. With None, keep the addresses and let nothing read them."""
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE | _MAP_FIXED
+        if descriptor is None:
+            _map(self.address, self.size, 0, flags | mmap.MAP_ANONYMOUS, -1)
+        else:
+            _map(self.address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
 
     def advise(self, advice: int, offset: int = 0, size: int | None = None) -> bool:
         return not _libc.madvise(self.address + offset, self.size - offset if size is None else size, advice)

@@ -15,6 +15,7 @@ from snapserve.snapshot.store import Store
 from snapserve.snapshot.writer import ImageWriter
 
 Key = Mapping[str, str]
+PREFIX = "engine-"
 
 
 def full_key(source: Image, settings: Key) -> dict[str, str]:
@@ -23,7 +24,13 @@ def full_key(source: Image, settings: Key) -> dict[str, str]:
 
 
 def name_for(key: Key) -> str:
-    return "engine-" + blake3(msgspec.json.encode(key, order="sorted")).hexdigest(12)
+    return PREFIX + blake3(msgspec.json.encode(key, order="sorted")).hexdigest(12)
+
+
+def outline(image: Image, part: Part) -> str:
+    """A hash of all but the weights' values. An engine can swap a part for another with the same outline."""
+    key = {field: value for field, value in image.header.key.items() if field not in ("weights", "model files")}
+    return blake3(msgspec.json.encode([key, part], order="deterministic")).hexdigest()
 
 
 def open_named(store: Store, name: str) -> Image | None:
@@ -74,7 +81,7 @@ def add_part(writer: ImageWriter, source: Image, key: Key, part: Part, rows: np.
         return Manifest(header, np.concatenate([*(rows for _, rows in ordered), source.manifest.chunks(None).rows]))
 
     writer.flush()
-    _replace(writer, source.store, name_for(key), merged)
+    change(writer, source.store, name_for(key), merged)
 
 
 def set_canary(store: Store, name: str, canary: Canary) -> None:
@@ -84,7 +91,7 @@ def set_canary(store: Store, name: str, canary: Canary) -> None:
         return Manifest(msgspec.structs.replace(old.header, canary=old.header.canary or canary), old.rows)
 
     with ImageWriter(store) as writer:
-        _replace(writer, store, name, with_canary)
+        change(writer, store, name, with_canary)
 
 
 def refuse(image: Image, reason: str) -> None:
@@ -95,10 +102,10 @@ def refuse(image: Image, reason: str) -> None:
             image.store.set_name(name, record.image, refused=reason)
 
 
-def _replace(writer: ImageWriter, store: Store, name: str, change: Callable[[Manifest | None], Manifest]) -> None:
+def change(writer: ImageWriter, store: Store, name: str, changed: Callable[[Manifest | None], Manifest]) -> None:
     with store.lock("engine", name):
         old = open_named(store, name)
         with old or contextlib.nullcontext():
-            writer.commit(change(old.manifest if old else None), name)
+            writer.commit(changed(old.manifest if old else None), name)
     if old:
         removal.delete_if_unused(store, old.id)

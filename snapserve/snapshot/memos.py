@@ -11,7 +11,6 @@ from snapserve.snapshot.store import Store
 
 class Memo(msgspec.Struct, frozen=True, omit_defaults=True):
     image: str
-    details: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def _file_name(question: str) -> str:
@@ -23,9 +22,8 @@ def recall(store: Store, question: str) -> Memo | None:
     return _read(store, _file_name(question))
 
 
-def remember(store: Store, question: str, image: str, details: object = None) -> None:
-    memo = Memo(image, msgspec.Raw(msgspec.json.encode(details)))
-    store.write(store.memos / _file_name(question), msgspec.json.encode(memo))
+def remember(store: Store, question: str, image: str) -> None:
+    store.write(store.memos / _file_name(question), msgspec.json.encode(Memo(image)))
 
 
 def forget_outdated(store: Store) -> None:

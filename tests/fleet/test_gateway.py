@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from snapserve.fleet import routing
 from snapserve.fleet.gateway import Gateway
+from snapserve.fleet.line import Line
 
 
 @pytest.fixture
@@ -29,9 +30,15 @@ def through_gateway(tmp_path_factory):
                     await web.UnixSite(runner, path).start()
                 session = aiohttp.ClientSession("http://replica", connector=aiohttp.UnixConnector(path))
                 await stack.enter_async_context(session)
-                replicas.append(SimpleNamespace(id=f"r{number}", running=0, session=session, refresh_models=nothing))
-            shared, request = SimpleNamespace(wanted=1, headers={}, adapters=[]), SimpleNamespace(api_keys=[])
-            deployment = SimpleNamespace(name="m", models={"m"}, serving=replicas, shared=shared, request=request)
+                replica = SimpleNamespace(
+                    id=f"r{number}", state="serving", running=0, capacity=1, models={"m"}, engine=None
+                )
+                replica.session, replica.refresh_models, replica.host = session, nothing, SimpleNamespace(on_change=int)
+                replicas.append(replica)
+            deployment = SimpleNamespace(name="m", models={"m"}, serving=replicas, request=SimpleNamespace(api_keys=[]))
+            deployment.revision, deployment.on_load = SimpleNamespace(headers={}, adapters=[]), int
+            deployment.expects_replicas, deployment.limits_replicas, deployment.max_queue = False, False, 2
+            deployment.line = Line(deployment)
             gateway = Gateway(lambda: [deployment])
             await gateway.listen(None, 0)
             stack.push_async_callback(gateway.close)
@@ -96,6 +103,37 @@ def test_a_client_that_leaves_before_any_answer_is_cancelled(through_gateway):
     through_gateway([slow], use)
 
 
+def test_held_requests_are_served_in_order_and_one_that_leaves_frees_its_place(through_gateway):
+    bodies = []
+
+    async def noting(request):
+        bodies.append(await request.text())
+        return web.Response()
+
+    async def use(client, deployment):
+        async def send(body, waiting):
+            asking = asyncio.ensure_future(client.post("/v1/completions", data=body))
+            while deployment.line.waiting != waiting:
+                await asyncio.sleep(0.01)
+            return asking
+
+        replicas, deployment.serving = deployment.serving, []
+        deployment.expects_replicas = deployment.limits_replicas = True
+        leaving, first = await send("leaving", 1), await send("first", 2)
+        refused = await client.post("/v1/completions", data="refused")
+        assert (refused.status, refused.headers["Retry-After"]) == (429, "5")
+        leaving.cancel()
+        while deployment.line.waiting == 2:
+            await asyncio.sleep(0.01)
+        second = await send("second", 2)
+        deployment.serving = replicas
+        deployment.line.advance()
+        assert [(await asking).status for asking in (first, second)] == [200, 200]
+        assert bodies == ["first", "second"]
+
+    through_gateway([noting], use)
+
+
 def test_a_stored_response_is_found_on_whichever_replica_has_it(through_gateway):
     async def without(request):
         return web.Response(status=404)
@@ -117,7 +155,7 @@ def test_an_adapter_is_loaded_on_every_replica_and_kept_for_new_ones(through_gat
 
     async def use(client, deployment):
         await client.post("/v1/load_lora_adapter", data=b"{}")
-        assert bodies == [b"{}"] * 2 and deployment.shared.adapters == [("/v1/load_lora_adapter", b"{}")]
+        assert bodies == [b"{}"] * 2 and deployment.revision.adapters == [("/v1/load_lora_adapter", b"{}")]
 
     through_gateway([loading, loading], use)
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
+import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -20,6 +20,7 @@ from snapserve.snapshot.store import Store
 from tests.checkpoints import flip_byte, llama_tensors, write_llama
 from tests.command import Command, ask, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
+from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_tokens
 from tests.images import engine_names, swap_tensors
 from tests.plugin import engines
 
@@ -27,17 +28,7 @@ pytestmark = pytest.mark.vllm
 
 KEY = "s3cret"
 PROMPT = engines.PROMPTS[0]
-OPTIONS = ["--port", 0, *["--share-gpu"] * HAS_GPU]
-VLLM = ["--max-model-len", "4096", "--max-num-seqs", "4"]
-if HAS_GPU:
-    VLLM += ["--attention-backend", "TRITON_ATTN", "--enforce-eager", "--kv-cache-memory-bytes", "64M"]
 LONG = {"model": "tiny", "prompt": PROMPT, "max_tokens": 4000, "ignore_eos": True, "stream": True, "n": 4}
-
-
-def default_tokens(model, home):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SNAPSERVE_HOME", str(home))
-        return engines.run(model, "auto", enforce_eager=True).output[0]["tokens"]
 
 
 @pytest.fixture(scope="module")
@@ -46,19 +37,9 @@ def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
     model, snapserve = write_llama(folder / "tiny"), Command(folder / "store")
     expected = default_tokens(model, folder)
-    memory = ["--gpu-memory-utilization", "0.03"] * HAS_GPU
-    assert len(snapserve.json("snapshot", model, "--engine", "--", *VLLM, *memory)["engine_images"]) == 1
+    assert len(snapserve.json("snapshot", model, "--engine", "--", *VLLM)["engine_images"]) == 1
     wait_until(lambda: not snapserve.processes(), 30)
     return SimpleNamespace(model=model, expected=expected, store=folder / "store")
-
-
-@contextlib.contextmanager
-def command_with_copy_of(store, home):
-    snapserve = Command(shutil.copytree(store, home))
-    try:
-        yield snapserve
-    finally:
-        snapserve("stop")
 
 
 @pytest.fixture
@@ -71,7 +52,7 @@ def belongings(snapserve):
     """The processes of a store's replicas and agent, and the sockets and shared memory that they use."""
     (agent,) = [process for process in snapserve.processes() if "snapserve.fleet.daemon" in process.cmdline()]
     processes = [agent, *agent.children(recursive=True)]
-    paths = {Path(word[6:]).parent for p in processes for word in p.cmdline() if word.startswith("--uds=")}
+    paths = {Path(c.laddr).parent for p in processes for c in p.net_connections("unix") if c.laddr.endswith("/http")}
     paths |= {Path(m.path) for p in processes for m in p.memory_maps() if re.match(r"/dev/shm/\w+$", m.path)}
     return processes, [*paths, *snapserve.home.glob("run/*/agent.sock")]
 
@@ -108,6 +89,22 @@ class TestTwoReplicas:
                 smaps = Path(f"/proc/{process.pid}/smaps").read_text()
                 arenas += re.findall(r"(\d+) +/memfd:snapserve-arena.*?Anonymous: +(\d+) kB", smaps, re.S)
         assert len(arenas) == 2 and arenas[0] == arenas[1] and arenas[0][1] == "0"
+
+    def test_vllm_was_imported_once_for_both(self, fleet):
+        (parent,) = [
+            p
+            for p in belongings(fleet.snapserve)[0]
+            if "snapserve_vllm.parent" in p.cmdline() and os.getpgid(p.pid) == p.ppid()
+        ]
+        libraries = {
+            line.split("-")[0]
+            for line in Path(f"/proc/{parent.pid}/maps").read_text().splitlines()
+            if "libtorch" in line
+        }
+        for replica in fleet.report["replicas"]:
+            # A process that imported torch for itself would have it at other addresses.
+            assert replica["pid"] != parent.pid
+            assert libraries and all(start in Path(f"/proc/{replica['pid']}/maps").read_text() for start in libraries)
 
     def test_the_gateway_passes_on_vllms_api(self, fleet):
         chat = {"model": "tiny", "messages": [{"role": "user", "content": "t5 t6"}], "max_tokens": 8, "temperature": 0}
@@ -272,7 +269,7 @@ def test_plain_vllm_serve_restores_what_snapshot_built(snapserve, built):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = [built.model, "--load-format", "snapserve", "--host", "127.0.0.1", "--port", port, *VLLM]
-    words += ["--gpu-memory-utilization", "0.03"] if HAS_GPU else cpu
+    words += [] if HAS_GPU else cpu
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *map(str, words)]
     url = f"http://127.0.0.1:{port}/v1"
 

@@ -35,14 +35,14 @@ class Run:
         return self.said.count("Restored and verified")
 
 
-def generate(llm, **options):
+def generate(llm, prompts=PROMPTS, **options):
     """Greedy tokens, and the top logprobs at each step."""
     from vllm import SamplingParams
 
     sampling = SamplingParams(temperature=0, max_tokens=12, logprobs=3, ignore_eos=True)
     # One at a time, because on a GPU the output depends on the batch.
     results = [
-        llm.generate({"prompt_token_ids": p}, sampling, use_tqdm=False, **options)[0].outputs[0] for p in PROMPTS
+        llm.generate({"prompt_token_ids": p}, sampling, use_tqdm=False, **options)[0].outputs[0] for p in prompts
     ]
     return [
         {"tokens": list(r.token_ids), "logprobs": [{t: v.logprob for t, v in step.items()} for step in r.logprobs]}

@@ -1,6 +1,12 @@
 """What the engines' parent process imports once. None of it touches CUDA."""
 
 import importlib
+import os
+
+from tests.conftest import HAS_GPU
+
+if not HAS_GPU:
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Each engine would spend seconds on compiling its logprob function.
 
 for module in (
     "entrypoints.llm",

@@ -1,9 +1,12 @@
 """Fails when vLLM moves something that `upstream.py` counts on by name alone."""
 
+import importlib.util
 import inspect
 import threading
 
 import pytest
+
+from tests.checkpoints import write_llama
 
 pytestmark = pytest.mark.vllm
 
@@ -65,3 +68,27 @@ def test_registering_twice_is_harmless():
     snapserve_vllm.register()
     snapserve_vllm.register()
     assert type(get_model_loader(LoadConfig(load_format="snapserve"))).__name__ == "SnapserveLoader"
+
+
+def test_what_the_gpu_worker_and_the_parent_count_on_is_there():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from snapserve_vllm import upstream, worker
+
+    source = inspect.getsource(Worker.sleep)
+    assert source.index("sleep_mode_backend.suspend(") < source.index(upstream.FREE_MEMORY_CHECK)
+    assert issubclass(worker.GpuWorker, Worker)
+    assert all(map(importlib.util.find_spec, upstream.modules_to_preload(on_gpu=True)))
+
+
+def test_the_key_of_a_compile_cache_does_not_depend_on_where_the_store_lies(tmp_path):
+    from snapserve_vllm import upstream
+
+    def factors(folder, kind):
+        config = upstream.ModelConfig(str(write_llama(tmp_path / folder)))
+        object.__setattr__(config, "__class__", kind)
+        return config.compile_factors()
+
+    assert factors("a/id", upstream.ModelConfig) != factors("b/id", upstream.ModelConfig)
+    here, there, other = (factors(folder, upstream.PortableModelConfig) for folder in ("c/id", "d/id", "d/other"))
+    assert here == there != other

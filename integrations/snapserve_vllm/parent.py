@@ -1,0 +1,106 @@
+"""The parent of a host's engines: it imports vLLM once, never touches CUDA, and forks.
+
+usage: python -m snapserve_vllm.parent DESCRIPTOR gpu|cpu
+"""
+
+import gc
+import importlib
+import os
+import socket
+import sys
+import tempfile
+
+from snapserve import settings
+from snapserve.fleet import channel
+from snapserve.fleet.client import AgentGone, Connection
+from snapserve.fleet.messages import Done, Fork, Forked
+
+
+def _preload(on_gpu: bool) -> str | None:
+    """Returns why engines cannot be forked from this process, if they cannot."""
+    try:
+        from snapserve_vllm import upstream
+
+        for name in ("snapserve_vllm.loader", "snapserve_vllm.control", *upstream.modules_to_preload(on_gpu)):
+            importlib.import_module(name)
+            if on_gpu and importlib.import_module("snapserve.memory.driver").is_started():
+                return f"importing {name} started CUDA"
+    except Exception as error:
+        return f"importing vLLM raised {error!r}"
+    # Otherwise each engine's first collection would write to, and so copy, every page of the heap.
+    gc.freeze()
+    return None
+
+
+def _serve(connection: Connection) -> Fork | None:
+    """Returns a request in each new engine's process, and None in the parent once the agent has gone."""
+    try:
+        connection.socket.sendall(channel.encode(Done()))
+        while isinstance(request := connection.receive(), Fork):
+            if not (pid := _fork_for_the_agent()):
+                return request
+            connection.socket.sendall(channel.encode(Forked(pid)))
+    except (AgentGone, ConnectionError):
+        pass
+    return None
+
+
+def _fork_for_the_agent() -> int:
+    """Fork twice, so that the engine falls to the agent, which can then wait for it. Returns 0 in the engine."""
+    reading, writing = os.pipe()
+    with open(reading, "rb") as answer, open(writing, "wb", buffering=0) as report:
+        if not (middle := os.fork()):
+            try:
+                if not (pid := os.fork()):
+                    middle = os.getpid()
+                    os.setpgid(0, 0)
+                    return 0
+                os.setpgid(pid, pid)
+                report.write(b"%d" % pid)
+            finally:
+                if not middle:
+                    os._exit(0)
+        report.close()
+        os.waitpid(middle, 0)
+        return int(answer.read())
+
+
+def _become_engine(request: Fork, imported: bool, inherited: dict[str, str]) -> None:
+    log = os.open(request.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    os.close(log)
+    os.chdir(request.folder)
+    if not imported:
+        command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *request.arguments]
+        os.execve(sys.executable, command, request.environment)
+    import torch
+
+    from snapserve_vllm import upstream
+
+    # What importing vLLM has set stays.
+    for name in inherited.keys() - request.environment.keys():
+        os.environ.pop(name, None)
+    os.environ.update(request.environment.items() - inherited.items())
+    # vLLM spawns its workers all the same if CUDA has been started by then.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    tempfile.tempdir = None
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(threads):
+        torch.set_num_threads(int(threads))
+    sys.argv[:] = ["vllm", *request.arguments]
+    upstream.run_command_line()
+
+
+def main(descriptor: int, on_gpu: bool) -> None:
+    inherited = dict(os.environ)
+    if obstacle := _preload(on_gpu):
+        print(f"Each engine imports vLLM for itself, because {obstacle}.", flush=True)
+    with Connection(socket.socket(fileno=descriptor), settings.home()) as connection:
+        request = _serve(connection)
+    if request is None:
+        os._exit(0)
+    _become_engine(request, obstacle is None, inherited)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2] == "gpu")

@@ -1,0 +1,25 @@
+"""How many replicas a deployment's load calls for. No I/O."""
+
+import math
+
+
+class Demand:
+    def __init__(self) -> None:
+        self._last_needed: dict[int, float] = {}
+
+    def note(self, now: float, requests: int, capacity: int) -> None:
+        """`requests` are running or waiting, and one replica runs `capacity` at once."""
+        self._last_needed[math.ceil(requests / capacity)] = now
+
+    def restart(self, now: float, replicas: int) -> None:
+        """The operator has set the count, and what went before no longer counts."""
+        self._last_needed = {replicas: now}
+
+    def wanted(self, now: float, replicas: int, most: int, idle_timeout: float | None) -> int:
+        """Up at once, to what is needed now. Down only to what the whole idle timeout has needed."""
+
+        def peak(since: float) -> int:
+            return max((count for count, when in self._last_needed.items() if when >= since), default=0)
+
+        kept = replicas if idle_timeout is None else min(replicas, peak(now - idle_timeout))
+        return max(kept, min(peak(now), most))

@@ -1,0 +1,137 @@
+"""One run of vLLM: starting it, reaching it, watching it and giving it orders."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import time
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from snapserve.errors import DamagedError, SnapserveError
+from snapserve.fleet import channel, messages
+from snapserve.fleet.ledger import Placement
+from snapserve.fleet.parents import Parents
+from snapserve.fleet.process import EngineProcess
+from snapserve.fleet.revision import Revision
+from snapserve.snapshot.image import Image
+
+_POLL_SECONDS = 0.05
+_HEALTH_SECONDS = 2
+_SILENCE_SECONDS = 60
+_ORDER_SECONDS = 120
+
+
+class Engine:
+    def __init__(self, replica: str, revision: Revision) -> None:
+        self._replica, self.family = replica, revision.recipe.family
+        self.first_name = revision.recipe.served_names[0]
+        """The name that its metrics carry for as long as it runs."""
+        self.adapters: list[tuple[str, bytes]] = []
+        self.session: aiohttp.ClientSession | None = None
+        self.process: EngineProcess | None = None
+        self._forking: asyncio.Future[EngineProcess] | None = None
+        self._secret = secrets.token_hex(16)
+        # A standby may outlive the deployment whose view it was started on.
+        self._view = Image(revision.source.store, revision.source.id)
+
+    async def start(self, revision: Revision, placement: Placement | None, parents: Parents) -> None:
+        recipe, request = revision.recipe, revision.recipe.request
+        parent = parents.get(recipe)
+        await parent.imported()
+        environment = recipe.environment(self._replica, placement, revision.most_replicas)
+
+        def fork(socket: Path) -> messages.Fork:
+            return messages.Fork(
+                recipe.command(placement, socket),
+                environment | {messages.SECRET_VARIABLE: self._secret},
+                request.folder if os.path.isdir(request.folder) else "/",
+                str(channel.log_file(revision.source.store.root, self._replica)),
+            )
+
+        self._forking = asyncio.ensure_future(asyncio.to_thread(EngineProcess, parent, fork))
+        self.process = await asyncio.shield(self._forking)
+        self.session = aiohttp.ClientSession(
+            "http://replica",
+            connector=aiohttp.UnixConnector(str(self.process.socket), limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept-Encoding", "User-Agent"),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def stop(self) -> None:
+        """A cancelled call can be repeated."""
+        if self.session:
+            await self.session.close()
+        if self._forking:
+            await asyncio.wait([self._forking])
+            if not self._forking.exception():
+                await self._forking.result().stop()
+        self._forking = self.process = None
+        self._view.close()
+
+    def failure(self, what: str) -> SnapserveError:
+        errors = self.process.last_errors() if self.process else ""
+        kind, name = DamagedError if "DamagedError" in errors else SnapserveError, self._replica
+        return kind(f"Replica {name} {what}. From its log, which `snapserve logs {name}` shows:\n{errors}")
+
+    async def pause(self) -> None:
+        """Wait a moment. Raises if the process has ended."""
+        if self.process and (reason := self.process.exit_reason()):
+            raise self.failure(reason)
+        await asyncio.sleep(_POLL_SECONDS)
+
+    async def health(self, seconds: float) -> int | None:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            if self.session and not self.session.closed:
+                async with self.session.get("/health", timeout=aiohttp.ClientTimeout(seconds)) as response:
+                    return response.status
+        return None
+
+    async def watch(self) -> None:
+        """Raises when the engine has died or hangs."""
+        answered = time.monotonic()
+        while True:
+            for _ in range(round(_HEALTH_SECONDS / _POLL_SECONDS)):
+                await self.pause()
+            status = await self.health(_HEALTH_SECONDS)
+            if status == 200:
+                answered = time.monotonic()
+            elif status is not None:
+                raise self.failure("lost its engine")
+            elif time.monotonic() - answered > _SILENCE_SECONDS:
+                raise self.failure(f"has not answered for {_SILENCE_SECONDS} s")
+
+    async def order(self, order: messages.Control) -> None:
+        if self.session is None or self.session.closed:
+            raise SnapserveError("its process has ended")
+        try:
+            async with self.session.post(
+                messages.CONTROL_ROUTE,
+                data=msgspec.json.encode(order),
+                headers={messages.SECRET_HEADER: self._secret},
+                timeout=aiohttp.ClientTimeout(_ORDER_SECONDS),
+            ) as response:
+                if not response.ok:
+                    raise SnapserveError((await response.text()).rstrip("."))
+        except (aiohttp.ClientError, TimeoutError):
+            reason = self.process and self.process.exit_reason()
+            raise SnapserveError(f"its process {reason or 'does not answer'}") from None
+
+    async def catch_up_on_adapters(self, revision: Revision) -> None:
+        assert self.session is not None
+        while len(self.adapters) < len(revision.adapters):
+            route, body = revision.adapters[len(self.adapters)]
+            headers = revision.headers | {"Content-Type": "application/json"}
+            (await self.session.post(route, data=body, headers=headers)).release()
+            self.adapters.append((route, body))
+
+    async def models(self, revision: Revision) -> set[str]:
+        """The names that it answers to, which include its LoRA adapters."""
+        assert self.session is not None
+        async with self.session.get("/v1/models", headers=revision.headers) as response:
+            response.raise_for_status()
+            return {model["id"] for model in (await response.json())["data"]}

@@ -1,0 +1,96 @@
+"""A deployment's queue: requests wait here, in order, for a replica with room."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from snapserve.fleet import routing
+from snapserve.fleet.replica import Replica
+
+
+class Full(Exception):
+    pass
+
+
+class Served(Protocol):
+    @property
+    def serving(self) -> list[Replica]: ...
+
+    @property
+    def expects_replicas(self) -> bool:
+        """Is one on its way, or would a request bring one?"""
+
+    @property
+    def max_queue(self) -> int: ...
+
+    @property
+    def limits_replicas(self) -> bool:
+        """If not, a replica is given any number of requests, and queues them itself."""
+
+    def on_load(self) -> None: ...
+
+
+@dataclass
+class _Waiter:
+    suits: Callable[[Replica], bool]
+    turn: "asyncio.Future[Replica | None]"
+
+
+class Line:
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        self._waiters: list[_Waiter] = []
+        self._turns = itertools.count()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiters)
+
+    async def take(self, suits: Callable[[Replica], bool]) -> Replica | None:
+        """A replica, with the request counted as running on it until `give_back`. None if none is to be had."""
+        waiter = _Waiter(suits, asyncio.get_running_loop().create_future())
+        self._waiters.append(waiter)
+        self.advance()
+        if not waiter.turn.done() and self.waiting > self._served.max_queue:
+            self._waiters.remove(waiter)
+            raise Full
+        self._served.on_load()
+        try:
+            return await asyncio.shield(waiter.turn)
+        except asyncio.CancelledError:
+            if not waiter.turn.done():
+                self._waiters.remove(waiter)
+            elif replica := waiter.turn.result():
+                self.give_back(replica)
+            raise
+
+    def give_back(self, replica: Replica) -> None:
+        self._served.on_load()
+        replica.running -= 1
+        self.advance()
+
+    def advance(self) -> None:
+        """Call this whenever a replica may have gained room."""
+        served = self._served
+        if not self._waiters:
+            return
+        serving, expects, limits = served.serving, served.expects_replicas, served.limits_replicas
+        for waiter in list(self._waiters):
+            with_room = [replica for replica in serving if not limits or replica.running < replica.capacity]
+            if serving and not with_room:
+                return
+            if suited := routing.by_load(list(filter(waiter.suits, with_room)), next(self._turns)):
+                suited[0].running += 1
+                self._answer(waiter, suited[0])
+            elif not any(map(waiter.suits, serving)) and not expects:
+                self._answer(waiter, None)
+
+    def turn_away(self) -> None:
+        for waiter in list(self._waiters):
+            self._answer(waiter, None)
+
+    def _answer(self, waiter: _Waiter, replica: Replica | None) -> None:
+        self._waiters.remove(waiter)
+        waiter.turn.set_result(replica)

@@ -1,0 +1,76 @@
+"""The processes that engines are forked from: one for each environment in which vLLM is imported."""
+
+import asyncio
+import ctypes
+import socket
+import subprocess
+import threading
+from collections.abc import Mapping
+
+from snapserve.errors import SnapserveError
+from snapserve.fleet import channel
+from snapserve.fleet.messages import Fork, Forked, Message
+from snapserve.fleet.recipe import Recipe
+
+_SET_CHILD_SUBREAPER = 36
+
+
+class Parent:
+    def __init__(self, python: str, environment: Mapping[str, str], on_gpu: bool) -> None:
+        # An engine's process becomes this one's child when the process between them exits.
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [python, "-P", "-m", "snapserve_vllm.parent", str(theirs.fileno()), "gpu" if on_gpu else "cpu"],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+            )
+        self._turn = threading.Lock()
+        self._imported = asyncio.ensure_future(asyncio.to_thread(self._receive))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    async def imported(self) -> None:
+        await asyncio.shield(self._imported)
+
+    def fork(self, request: Fork) -> int:
+        """Blocks. The new process leads a group of its own."""
+        with self._turn:
+            self._socket.sendall(channel.encode(request))
+            reply = self._receive()
+        if not isinstance(reply, Forked):
+            raise SnapserveError("The process that imports vLLM has died. See `snapserve logs agent`.")
+        return reply.pid
+
+    def _receive(self) -> Message | None:
+        buffer = bytearray()
+        while (message := channel.take_message(buffer)) is None and (data := self._socket.recv(1 << 16)):
+            buffer += data
+        return message
+
+    async def close(self) -> None:
+        self._process.kill()
+        await asyncio.gather(self._imported, asyncio.to_thread(self._process.wait))
+        self._socket.close()
+
+
+class Parents:
+    def __init__(self) -> None:
+        self._running: dict[str, Parent] = {}
+        self._dead: list[Parent] = []
+
+    def get(self, recipe: Recipe) -> Parent:
+        key, request = recipe.parent_key, recipe.request
+        if key in self._running and not self._running[key].is_alive:
+            self._dead.append(self._running.pop(key))
+        if key not in self._running:
+            self._running[key] = Parent(request.python, recipe.parent_environment(), bool(request.gpus))
+        return self._running[key]
+
+    async def close_all_but(self, keys: set[str]) -> None:
+        unused, self._dead = [*self._dead, *map(self._running.pop, self._running.keys() - keys)], []
+        await asyncio.gather(*(parent.close() for parent in unused))

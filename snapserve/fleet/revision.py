@@ -1,0 +1,151 @@
+"""A revision: one set of weights and settings that a deployment serves, and what earlier starts have learnt of it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from snapserve.errors import SnapserveError
+from snapserve.fleet.arenas import ArenaKey
+from snapserve.fleet.ledger import Need, Placement
+from snapserve.fleet.messages import TARGET, Event
+from snapserve.fleet.recipe import Recipe
+from snapserve.fleet.workers import Slot
+from snapserve.snapshot import caches, engine
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.manifest import Canary
+
+logger = logging.getLogger("snapserve")
+
+_PLAN = "plan.json"
+
+
+class Use(msgspec.Struct, frozen=True):
+    """One part that an engine loads, and on which of its GPUs."""
+
+    role: str
+    part: str
+    image_name: str
+    gpu: int | None
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """Lies beside the compile caches. It has no uses where engines load from the source image."""
+
+    uses: list[Use]
+
+
+@dataclass(frozen=True)
+class Weights:
+    use: Use
+    image: Image
+    digest: str
+    outline: str
+
+
+class Revision:
+    def __init__(self, recipe: Recipe, source: Image, on_event: Callable[[Event], None]) -> None:
+        """It takes over the lease on `source`."""
+        self.recipe, self.source, self.on_event = recipe, source, on_event
+        self.most_replicas = 1
+        self.canary: Canary | None = None
+        self.canary_lock = asyncio.Lock()
+        self.maps_weights = self.maps_all = True
+        """Whether the target, and the draft model too, come from an engine image."""
+        self.weights: dict[Slot, Weights] = {}
+        """Empty while no engine image is known."""
+        self.has_started = False
+        """An engine has been through its whole start, so the next one builds and compiles nothing."""
+        self.adapters: list[tuple[str, bytes]] = []
+        """Requests that loaded or unloaded LoRA adapters, to repeat on each new engine."""
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Engines check keys too when those came from a config file."""
+        keys = self.recipe.request.api_keys
+        return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
+
+    @property
+    def need(self) -> Need:
+        return self.recipe.need(self.most_replicas, self.maps_weights)
+
+    @property
+    def engine_images(self) -> list[str]:
+        return sorted({weights.use.image_name for weights in self.weights.values()})
+
+    def say(self, text: str) -> None:
+        self.on_event(Event(text))
+
+    def arenas(self, placement: Placement | None) -> dict[Slot, ArenaKey]:
+        """Those that an engine so placed will ask for."""
+        gpus = dict(enumerate(placement.gpus if placement else ()))
+        return {
+            slot: ArenaKey(w.digest, None if w.use.gpu is None else gpus[w.use.gpu], w.image.id, w.use.part)
+            for slot, w in self.weights.items()
+        }
+
+    async def recall(self) -> None:
+        """Find the engine images, and take the caches out of them if this host has none."""
+        plan = await asyncio.to_thread(self._read_plan)
+        weights = await asyncio.to_thread(self._open, plan.uses if plan else [])
+        self.forget()
+        self.weights, self.has_started = weights, bool(weights) or plan == Plan([])
+        canaries = (w.image.header.canary for w in weights.values() if w.use.role == TARGET)
+        self.canary = self.canary or next(canaries, None)
+
+    async def learn(self, uses: list[Use]) -> None:
+        """Note what an engine loaded, and put that and the caches into the target's engine image."""
+        await asyncio.to_thread(self._write_plan, uses)
+        await self.recall()
+
+    def doubt(self) -> None:
+        """The next engine goes ahead alone, and repairs the image or sets it aside if need be."""
+        self.has_started = False
+
+    def forget(self) -> None:
+        for weights in self.weights.values():
+            weights.image.close()
+        self.weights, self.has_started = {}, False
+
+    def close(self) -> None:
+        self.forget()
+        self.source.close()
+
+    def _read_plan(self) -> Plan | None:
+        folder = self.recipe.caches
+        with self.source.store.lock("caches", str(folder)):
+            try:
+                if not (folder / _PLAN).exists():
+                    caches.unpack(self.source, folder, last=_PLAN)
+                return msgspec.json.decode((folder / _PLAN).read_bytes(), type=Plan)
+            except SnapserveError as error:
+                logger.warning("The image's compile caches cannot be used, and are made anew: %s", error)
+            except (FileNotFoundError, ValueError):
+                pass
+        return None
+
+    def _write_plan(self, uses: list[Use]) -> None:
+        store, folder = self.source.store, self.recipe.caches
+        with store.lock("caches", str(folder)):
+            folder.mkdir(parents=True, exist_ok=True)
+            store.write(folder / _PLAN, msgspec.json.encode(Plan(uses)))
+            for name in {use.image_name for use in uses if use.role == TARGET}:
+                caches.save(store, name, folder)
+
+    def _open(self, uses: list[Use]) -> dict[Slot, Weights]:
+        store, found = self.source.store, {}
+        with contextlib.ExitStack() as undo:
+            for use in uses:
+                record = store.lookup(use.image_name)
+                image = engine.open_named(store, use.image_name) if record and not record.refused else None
+                part = undo.enter_context(image).manifest.part(use.part) if image else None
+                if image is None or part is None or (use.role == TARGET and not image.header.canary):
+                    return {}
+                found[use.role, use.part] = Weights(
+                    use, image, image.manifest.digest(part), engine.outline(image, part)
+                )
+            undo.pop_all()
+        return found

@@ -1,0 +1,150 @@
+"""A replica's way to standby and back."""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+import aiohttp
+import msgspec
+
+from snapserve.errors import DamagedError, SnapserveError
+from snapserve.fleet import admission
+from snapserve.fleet.canary import Prober
+from snapserve.fleet.engine import Engine
+from snapserve.fleet.messages import CHECKPOINTED, KEPT, Attach, Sleep, Wake
+from snapserve.fleet.revision import Revision
+
+if TYPE_CHECKING:
+    from snapserve.fleet.replica import Replica
+
+logger = logging.getLogger("snapserve")
+
+
+def obstacle(revision: Revision) -> str | None:
+    """Why a revision can have no standbys."""
+    if not revision.maps_all:
+        return "its replicas load from the source image"
+    return revision.recipe.sleep_obstacle
+
+
+def fits(replica: "Replica", revision: Revision) -> bool:
+    """Could this engine serve that revision? One that is still starting is taken to, if it was started for it."""
+    engine, outlines, request = replica.engine, replica.workers.outlines, revision.recipe.request
+    if not replica.settled.is_set():
+        return replica.revision is revision
+    return (
+        engine is not None
+        and not revision.recipe.sleep_obstacle
+        and engine.family == revision.recipe.family
+        and outlines == {slot: weights.outline for slot, weights in revision.weights.items()}
+        and engine.adapters == revision.adapters[: len(engine.adapters)]
+        and (replica.placement is None or set(replica.placement.gpus) <= set(request.gpus))
+    )
+
+
+async def fall_asleep(replica: "Replica", depth: str) -> bool:
+    """Call this when no request runs. False if the engine must be stopped instead."""
+    async with replica.changing:
+        if not replica.engine or not replica.workers.outlines or replica.revision.recipe.sleep_obstacle:
+            return False
+        try:
+            await _give_back(replica, replica.engine)
+            if depth == CHECKPOINTED:
+                await _checkpoint(replica)
+        except SnapserveError as error:
+            replica.revision.say(f"{replica.id} cannot stand by: {error}.")
+            return False
+        replica.become("standby")
+        return True
+
+
+async def _give_back(replica: "Replica", engine: Engine) -> None:
+    await engine.order(Sleep())
+    await replica.workers.drop(*replica.workers.held)
+    replica.depth = KEPT
+    replica.host.ledger.rest(replica.id, KEPT)
+
+
+async def vacate(replica: "Replica") -> None:
+    """Free what a standby holds of its GPUs, by ending it if there is no other way."""
+    async with replica.changing:
+        try:
+            await _checkpoint(replica)
+        except SnapserveError as error:
+            logger.warning("Checkpointing %s failed: %s", replica.id, error)
+    if replica.depth != CHECKPOINTED:
+        replica.revision.say(f"{replica.id}: this standby is stopped, because its GPU is needed")
+        await replica.stop()
+
+
+async def _checkpoint(replica: "Replica") -> None:
+    """Where that is ruled out, say so and keep the context."""
+    if replica.placement is None or replica.depth == CHECKPOINTED:
+        return
+    from snapserve.memory import contexts
+
+    first, *others = replica.workers.targets
+    try:
+        if others:
+            raise contexts.Unsupported("its ranks share GPU memory, which the driver cannot checkpoint")
+        await asyncio.to_thread(contexts.checkpoint, first.pid)
+    except contexts.Unsupported as error:
+        replica.revision.say(f"{replica.id}: its CUDA context cannot leave the GPU: {error}")
+    else:
+        replica.depth = CHECKPOINTED
+        replica.host.ledger.rest(replica.id, CHECKPOINTED)
+
+
+async def wake(replica: "Replica", revision: Revision) -> None:
+    """The ledger has made room. If the weights cannot be had it stands by again, and after other faults it is ended."""
+    async with replica.changing:
+        replica.revision, replica.phases = revision, {}
+        try:
+            no_weights = await _wake(replica, revision)
+        except (SnapserveError, aiohttp.ClientError) as error:
+            await replica.stop()
+            kind = DamagedError if isinstance(error, DamagedError) else SnapserveError
+            raise kind(
+                f"Standby {replica.id} did not wake: {str(error).rstrip('.')}. It is being replaced; try again."
+            ) from None
+        replica.become("standby" if no_weights else "serving")
+    if isinstance(no_weights, DamagedError):
+        revision.doubt()
+        raise DamagedError(f"Standby {replica.id} did not wake. {no_weights.cause} Try again, which repairs it.")
+    if no_weights:
+        raise SnapserveError(f"Standby {replica.id} did not wake, and still stands by. {no_weights}")
+
+
+async def _wake(replica: "Replica", revision: Revision) -> Exception | None:
+    """Returns why the arenas could not be filled, if they could not."""
+    engine, workers, canary = replica.engine, replica.workers, revision.canary
+    if engine is None or engine.session is None or canary is None:
+        raise SnapserveError("its process has ended")
+    # The agent fills the arenas while the engine takes back its context and its KV memory.
+    arenas = revision.arenas(replica.placement)
+    for slot, key in arenas.items():
+        await workers.hold(slot, key)
+    if replica.depth == CHECKPOINTED:
+        from snapserve.memory import contexts
+
+        replica.enter("context")
+        await asyncio.to_thread(contexts.restore, workers.targets[0].pid)
+    replica.depth = None
+    replica.enter("weights")
+    await engine.order(Wake())
+    try:
+        await workers.filled()
+    except (SnapserveError, OSError) as error:
+        await _give_back(replica, engine)
+        return error
+    await engine.order(Attach({role: key.image for (role, _), key in arenas.items()}, revision.recipe.served_names))
+    for slot, key in arenas.items():
+        workers.loaded[slot] = msgspec.structs.replace(workers.loaded[slot], restored=key.image)
+    replica.enter("canary")
+    if failure := await admission.canary_failure(canary, replica.id, Prober(engine.session, revision.headers)):
+        # The engine may be at fault as well as the image. A new engine tells which.
+        revision.doubt()
+        raise DamagedError(f"it {failure}")
+    await engine.catch_up_on_adapters(revision)
+    await replica.refresh_models()
+    return None

@@ -1,0 +1,82 @@
+"""What an engine's start computed, kept in its engine image as a folder of files."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from snapserve.errors import NotFoundError
+from snapserve.snapshot import engine
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.manifest import File, Manifest
+from snapserve.snapshot.store import Store
+from snapserve.snapshot.writer import ImageWriter
+
+ROLE = "cache"
+_OF_THIS_HOST = ("*.lock", "*.pyc", "*.tmp*", "*/tmp.*", "*/.*", "*/gpu_p2p_access_cache*")
+# Triton and vLLM list their other files by absolute path in these.
+_WITH_PATHS = ("*/__grp__*.json", "*/vllm_compile_cache.py")
+_FOLDER = b"${SNAPSERVE_CACHES}"
+
+
+def save(store: Store, name: str, folder: Path) -> None:
+    """Put a folder into an engine image, in place of an earlier one of the same name."""
+    with ImageWriter(store) as writer:
+        files, rows = [], []
+        for path, data in _contents(folder):
+            files.append(File(path, len(data), ROLE))
+            rows.append(writer.add_bytes(data))
+
+        def with_caches(old: Manifest | None) -> Manifest:
+            if old is None:
+                raise NotFoundError(f"The engine image {name} was removed while it was being built. Try again.")
+            stays = np.array([not _is_in(file, folder) for file in old.header.files], bool)
+            chunks = old.chunks(None)
+            kept = [old.rows[: len(old.rows) - len(chunks.rows)], chunks.rows[stays[chunks.blob]]]
+            listed = [file for file in old.header.files if not _is_in(file, folder)] + files
+            return Manifest(msgspec.structs.replace(old.header, files=listed), np.concatenate(kept + rows))
+
+        engine.change(writer, store, name, with_caches)
+
+
+def unpack(source: Image, folder: Path, last: str) -> None:
+    """Fill a folder from the engine image of `source` that has one of its name. The file `last` is written last."""
+    for name in source.store.names():
+        image = engine.open_named(source.store, name.name) if name.name.startswith(engine.PREFIX) else None
+        with image or contextlib.nullcontext():
+            if image and image.header.source == source.id and any(_is_in(f, folder) for f in image.header.files):
+                return _write(image, folder, last)
+    return None
+
+
+def _write(image: Image, folder: Path, last: str) -> None:
+    wanted = [(blob, file) for blob, file in enumerate(image.header.files) if _is_in(file, folder)]
+    with image.reader(None) as reader:
+        for blob, file in sorted(wanted, key=lambda item: item[1].path == f"{folder.name}/{last}"):
+            path, data = folder.parent / file.path, reader.blob(blob).tobytes()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            moved = data.replace(_FOLDER, os.fsencode(folder)) if _matches(file.path, _WITH_PATHS) else data
+            draft = path.with_name(f".{path.name}")
+            draft.write_bytes(moved)
+            draft.replace(path)
+
+
+def _contents(folder: Path) -> Iterator[tuple[str, bytes]]:
+    for path in sorted(folder.rglob("*")):
+        name = str(path.relative_to(folder.parent))
+        if path.is_file() and not path.is_symlink() and not _matches(name, _OF_THIS_HOST):
+            with contextlib.suppress(FileNotFoundError):
+                data = path.read_bytes()
+                yield name, data.replace(os.fsencode(folder), _FOLDER) if _matches(name, _WITH_PATHS) else data
+
+
+def _is_in(file: File, folder: Path) -> bool:
+    return file.role == ROLE and file.path.startswith(f"{folder.name}/")
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
