@@ -138,7 +138,7 @@ class Recipe:
         environment = _DEFAULTS | ({} if self.request.gpus else _ON_A_CPU) | self.request.environment
         if not self.request.gpus and not self.arguments.has("enforce-eager"):
             # Eager is the default there, and vLLM would still spend seconds on compiling its logprob function.
-            environment.setdefault("TORCH_COMPILE_DISABLE", "1")
+            environment.setdefault("TORCHDYNAMO_DISABLE", "1")
         if "VLLM_PLUGINS" in environment:
             environment["VLLM_PLUGINS"] += ",snapserve"
         return environment | {"SNAPSERVE_HOME": str(self._source.store.root)}

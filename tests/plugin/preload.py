@@ -6,7 +6,7 @@ import os
 from tests.conftest import HAS_GPU
 
 if not HAS_GPU:
-    os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Each engine would spend seconds on compiling its logprob function.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Each engine would spend seconds on compiling its logprob function.
 
 for module in (
     "entrypoints.llm",
