@@ -18,6 +18,11 @@ def kernel_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snapserve/kernels"
 
 
+def remotes() -> list[str]:
+    """The nodes to ask for an image that the store lacks."""
+    return os.environ.get("SNAPSERVE_REMOTE", "").replace(",", " ").split()
+
+
 def pinned_budget() -> int | None:
     """The most host memory the node agent may pin, if the user set it."""
     text = os.environ.get("SNAPSERVE_PINNED_BUDGET")

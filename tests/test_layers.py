@@ -4,7 +4,14 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["snapserve.memory", "snapserve.snapshot", "snapserve.fleet", "snapserve_vllm", "snapserve.cli"]
+LAYERS = [
+    "snapserve.memory",
+    "snapserve.snapshot",
+    "snapserve.multicast",
+    "snapserve.fleet",
+    "snapserve_vllm",
+    "snapserve.cli",
+]
 
 
 def imports():

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 
 import torch
 
+from snapserve import settings
 from snapserve.errors import DamagedError, InputError, SnapserveError
 from snapserve.fleet import messages
+from snapserve.multicast import remote
 from snapserve.snapshot import engine, tensors
 from snapserve.snapshot.image import Image
-from snapserve.snapshot.store import Store
 from snapserve.snapshot.view import viewed_image
 from snapserve_vllm import key, link, origin, residency, restore, saving, upstream
 from snapserve_vllm.origin import Origin
@@ -64,8 +65,9 @@ class SnapserveLoader(upstream.StockLoader):
 
 
 def _tensors_of_image(image: str) -> Weights:
-    with Image(Store(), image) as opened:
-        yield from Origin(opened.store, opened).tensors()
+    with contextlib.closing(origin.of_view(image)) as found:
+        found.fetch_weights()
+        yield from found.tensors()
 
 
 def _part_name(config: VllmConfig) -> str:
@@ -140,6 +142,7 @@ class _Load:
         try:
             if (record := found.store.lookup(name)) and record.refused:
                 raise _Miss(f"{name} was set aside: {record.refused}. `snapserve rm {name}` tries again", save=False)
+            self._fetch_if_missing(found, name)
             image = engine.open_named(found.store, name)
             if image is None:
                 raise _Miss(engine.explain_miss(found.store, wanted))
@@ -150,6 +153,15 @@ class _Load:
             raise _Miss(f"{name} has no {'canary' if image.manifest.part(self._part) else self._part} yet")
         return image
 
+    def _fetch_if_missing(self, found: Origin, name: str) -> None:
+        stored = engine.open_named(found.store, name) if settings.remotes() else None
+        with stored or contextlib.nullcontext():
+            if not (stored and stored.manifest.part(self._part)):
+                try:
+                    remote.fetch_part(found.store, name, self._part)
+                except SnapserveError as error:
+                    logger.warning("Fetching %s failed: %s", name, error)
+
     def _find_origin(self) -> Origin:
         viewed = viewed_image(self._model_config.model)
         if self._model_config.quantization == "torchao":
@@ -159,8 +171,7 @@ class _Load:
                 )
             raise _Miss("torchao keeps its tensors in classes of its own", save=False)
         if viewed:
-            store = Store()
-            return Origin(store, Image(store, viewed))
+            return origin.of_view(viewed)
         try:
             return origin.of_checkpoint(self._loader, self._model_config)
         except (SnapserveError, OSError, RuntimeError) as error:
@@ -216,6 +227,8 @@ class _Load:
             place,
             reason,
         )
+        if found:
+            found.fetch_weights()
         loader.reading = (path, found) if found and found.image else None
         try:
             model = loader.load_as_vllm_does(self._config, self._model_config, self._prefix)

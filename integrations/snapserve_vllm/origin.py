@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from snapserve.errors import DamagedError, InputError
+from snapserve.errors import DamagedError, InputError, NotFoundError
+from snapserve.multicast import pull, remote
+from snapserve.multicast.pull import Offer
 from snapserve.snapshot import hub, source, tensors
 from snapserve.snapshot.checkpoint import Checkpoint, read_checkpoint
 from snapserve.snapshot.export import exported_tensors, main_part
@@ -26,6 +28,14 @@ class Origin:
     image: Image | None
     checkpoint: Checkpoint | None = None
     label: str = ""
+    offer: Offer | None = None
+    """Set while the image's weights lie only on other hosts."""
+
+    def fetch_weights(self) -> None:
+        if self.offer and self.image:
+            with self.store.lock("source", self.image.id):
+                pull.pull(self.store, self.offer)
+            self.image, self.offer = Image(self.store, self.image.id), None
 
     def ensure_image(self, in_background: bool) -> Image:
         """This fails if the files are no longer those that were fingerprinted before the load."""
@@ -61,6 +71,16 @@ def _read(image: Image, wanted: list[Tensor]) -> Iterator[tuple[str, torch.Tenso
             assert upcoming is not None
             data, upcoming = upcoming.result(), next(reads, None)
             yield tensor.name, tensors.view(tensor, torch.from_numpy(data).untyped_storage())
+
+
+def of_view(image: str) -> Origin:
+    store = Store()
+    try:
+        return Origin(store, Image(store, image))
+    except NotFoundError:
+        if (offer := remote.offer(image)) is None:
+            raise
+        return Origin(store, remote.outline_of(store, offer), offer=offer)
 
 
 def of_checkpoint(loader: StockLoader, model: ModelConfig) -> Origin:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from snapserve import settings
+from snapserve.cli import transfers
 from snapserve.cli.phases import Phases
 from snapserve.errors import InputError, NotFoundError
 from snapserve.fleet import client, gpus
@@ -42,6 +43,16 @@ def request(words: list[str], timeout: float, api_keys: tuple[str, ...] = (), **
         folder=os.getcwd(),
         python=sys.executable,
     )
+
+
+def from_peers(store: Store, model: str) -> str | None:
+    """The image that the nodes of SNAPSERVE_REMOTE have under this name, fetched if need be."""
+    if not settings.remotes() or os.path.exists(model):
+        return None
+    from snapserve.multicast import remote
+
+    with transfers.bars() as show:
+        return remote.fetch_model(store, model, show)
 
 
 def only_model(store: Store) -> str:

@@ -84,7 +84,7 @@ def warm(
     model = model or launch.only_model(store)
     request.name = name or model.rstrip("/") or model
     check_name(request.name)
-    with source.current(store, model, terminal.watch_snapshot) as image:
+    with source.current(store, launch.from_peers(store, model) or model, terminal.watch_snapshot) as image:
         request.image, snapshot_seconds = image.id, time.monotonic() - started
         ready = False
         try:

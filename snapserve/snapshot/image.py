@@ -1,6 +1,7 @@
 """An open image: reading its chunks into memory, verified."""
 
 import contextlib
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -57,6 +58,14 @@ class Image:
     @classmethod
     def named(cls, store: Store, reference: str) -> Self:
         return cls(store, store.resolve(reference))
+
+    @classmethod
+    def unstored(cls, store: Store, image: str, described: Manifest) -> Self:
+        """An image whose manifest came from elsewhere. Only those of its chunks that the store has can be read."""
+        self = cls.__new__(cls)
+        self.store, self.id, self.manifest, self.header = store, image, described, described.header
+        self._lease = io.BytesIO()
+        return self
 
     def __enter__(self) -> Self:
         return self

@@ -77,6 +77,7 @@ class NewPack:
         self._draft = Draft(store.scratch)
         self._rows: list[tuple[bytes, int, int]] = []
         self.size = 0
+        self.descriptor = self._draft.file.fileno()
         self.write = self._draft.write
         self.close = self._draft.close
 

@@ -70,7 +70,7 @@ class ImageWriter:
             while len(hashing) > keep:
                 name, checksum, data = hashing.popleft().result()
                 rows.extend(name + checksum)
-                self._put(name, data)
+                self.put(name, data)
                 self.bytes_read += len(data)
                 self._progress(len(data))
 
@@ -90,9 +90,10 @@ class ImageWriter:
         present = [number for number in np.unique(pack).tolist() if self._lease(number)]
         return np.isin(pack, present)
 
-    def commit(self, manifest: Manifest, name: str, origin: str | None = None) -> Snapshot:
+    def commit(self, manifest: Manifest, name: str, origin: str | None = None, encoded: bytes = b"") -> Snapshot:
+        """A manifest that came `encoded` keeps its id, and the fields that this release does not know."""
         self.flush()
-        encoded = manifest.encode()
+        encoded = encoded or manifest.encode()
         image = image_id(encoded)
         path = self._store.images / image
         # Replacing a sound manifest would void the leases on it.
@@ -115,21 +116,30 @@ class ImageWriter:
             self._leases[pack] = file if file and packs.index_of(self._index.packs[pack]).exists() else None
         return self._leases.get(pack)
 
-    def _put(self, name: bytes, data: memoryview) -> None:
+    def put(self, name: bytes, data: memoryview, on_written: Callable[[int, int], None] | None = None) -> None:
+        """Store a chunk under its BLAKE3. `on_written` gets a descriptor and an offset, good until closing."""
         if name in self._seen:
             return
         self._seen.add(name)
         (pack,), (offset,) = self._index.find(np.frombuffer(name, CHUNK_NAME))
         if file := self._lease(int(pack)):
-            self._writes.append(self._pool.submit(_compare_or_repair, file, int(offset), data))
+            write, descriptor = functools.partial(_compare_or_repair, file), file.fileno()
         else:
             if self._pack and self._pack.size + len(data) > packs.PACK_SIZE:
                 self.flush()
             if self._pack is None:
                 self._pack = packs.NewPack(self._store)
                 self._held.callback(self._pack.close)
-            self._writes.append(self._pool.submit(self._pack.write, self._pack.reserve(name, len(data)), data))
+            write, descriptor = functools.partial(self._pack.write), self._pack.descriptor
+            offset = self._pack.reserve(name, len(data))
             self.bytes_added += len(data)
+
+        def store() -> None:
+            write(int(offset), data)
+            if on_written:
+                on_written(descriptor, int(offset))
+
+        self._writes.append(self._pool.submit(store))
         self._finish_writes(2 * self._threads)
 
     def _finish_writes(self, keep: int) -> None:

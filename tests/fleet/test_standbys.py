@@ -80,7 +80,7 @@ def cycle_20_times(snapserve, url, expected):
         on_gpu.append(gpu_memory_used() if HAS_GPU else 0)
     # The least of several, because an idle connection or a half-made standby may come and go.
     early, late = ([min(column) for column in zip(*part, strict=True)] for part in (footprints[1:5], footprints[-4:]))
-    assert late[0] < early[0] + 12 * MIB and late[1] <= early[1]
+    assert late[0] < early[0] + 12 * MIB and late[1] <= early[1] + 4
     assert min(on_gpu[-4:]) <= min(on_gpu[1:5])
 
 

@@ -1,0 +1,235 @@
+"""Commands that move images between hosts: node, push and pull."""
+
+import contextlib
+import dataclasses
+import logging
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from snapserve import settings
+from snapserve.cli.terminal import json_option, note, print_json, print_table, printable
+from snapserve.errors import SnapserveError
+from snapserve.units import count, format_size, parse_size
+
+if TYPE_CHECKING:
+    from snapserve.multicast.push import Outcome, Push
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def bits(text: str) -> float:
+    """Returns bytes a second."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mg])(?:bit(?:/s)?|bps)", text.lower())
+    if not found or not float(found[1]):
+        raise ValueError(f"{text!r} is not a link's speed, such as 400Mbit or 100Gbit.")
+    return float(found[1]) * {"m": 1e6, "g": 1e9}[found[2]] / 8
+
+
+def ranks(text: str) -> list[str]:
+    if not re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4})*", text):
+        raise ValueError(f"{text!r} is not a list of ranks, such as 0,1.")
+    return [f"rank{number}" for number in sorted(set(map(int, text.split(","))))]
+
+
+def host_ranks(text: str) -> tuple[str, list[str]]:
+    return text.partition("=")[0], ranks(text.partition("=")[2])
+
+
+def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def add(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
+
+
+_trust_options = _options(
+    click.option("--token-file", type=_FILE, help="The cluster's secret. Also SNAPSERVE_TOKEN."),
+    click.option("--tls-cert", type=_FILE, help="A PEM key and certificate: use only TLS. Also SNAPSERVE_TLS_CERT."),
+)
+_place_options = _options(
+    click.option("--rack", default="", help="This host's rack. Chains stay inside one."),
+    click.option("--speed", type=bits, help="This host's links together, as 25Gbit. By default what they report."),
+)
+_transport_option = click.option(
+    "--transport",
+    type=click.Choice(["auto", "rdma", "tcp"]),
+    default="auto",
+    help="By default each link uses RDMA if both ends can.",
+)
+
+
+def _addresses(words: tuple[str, ...]) -> list[str]:
+    return list(dict.fromkeys(address for word in words for address in word.replace(",", " ").split()))
+
+
+@click.command()
+@click.option("--listen", multiple=True, metavar="HOST:PORT", help="One for each link.  [default: 127.0.0.1:7457]")
+@_place_options
+@click.option("--memory", type=parse_size, metavar="SIZE", help="The most that a transfer holds ahead of the disk.")
+@_trust_options
+def node(
+    listen: tuple[str, ...],
+    rack: str,
+    speed: float | None,
+    memory: int | None,
+    token_file: Path | None,
+    tls_cert: Path | None,
+) -> None:
+    """Serve this host's store to other hosts, and take images from them, until Ctrl-C or SIGTERM."""
+    from snapserve.multicast.node import Node
+    from snapserve.multicast.trust import Trust
+    from snapserve.snapshot.store import Store
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", force=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    trusted, places = Trust.configured(token_file, tls_cert), _addresses(listen) or ["127.0.0.1"]
+    with (
+        Node(Store(), places, trusted, rack, speed, memory, _is_serving) as running,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        click.echo("\n".join(running.addresses))
+        threading.Event().wait()
+
+
+def _is_serving() -> bool:
+    from snapserve.fleet import client, messages
+
+    with contextlib.suppress(SnapserveError, OSError):
+        if connection := client.connect(settings.home()):
+            with connection:
+                connection.socket.settimeout(1)
+                return any(r.running for r in connection.ask(messages.ListReplicas(), messages.Report).replicas)
+    return False
+
+
+@click.command()
+@click.argument("image")
+@click.option("--to", multiple=True, required=True, metavar="HOST:PORT,...", help="The nodes to send it to.")
+@click.option("--ranks", "narrow", multiple=True, type=host_ranks, metavar="HOST:PORT=0,1", help="Send it only these.")
+@click.option("--dry-run", is_flag=True, help="Print the plan and its predicted time, and send nothing.")
+@_transport_option
+@click.option("--listen", multiple=True, metavar="HOST:PORT", help="Where nodes fetch from. By default a free port.")
+@_place_options
+@_trust_options
+@json_option
+def push(
+    image: str,
+    to: tuple[str, ...],
+    narrow: tuple[tuple[str, list[str]], ...],
+    dry_run: bool,
+    transport: str,
+    listen: tuple[str, ...],
+    rack: str,
+    speed: float | None,
+    token_file: Path | None,
+    tls_cert: Path | None,
+    as_json: bool,
+) -> None:
+    """Send an image, with the engine images made from it, to many nodes in about the time of one copy."""
+    from snapserve.multicast import push as pushing
+    from snapserve.multicast.trust import Trust
+    from snapserve.snapshot.store import Store
+
+    hosts: dict[str, list[str] | None] = dict.fromkeys(_addresses(to))
+    if not hosts or dict(narrow).keys() - hosts.keys():
+        raise click.UsageError("--to needs an address, and --ranks can name only hosts that --to has.")
+    store, trusted = Store(), Trust.configured(token_file, tls_cert)
+    with pushing.prepare(store, image, hosts | dict(narrow), trusted, rack, speed) as prepared:
+        facts = _plan(prepared)
+        if not dry_run:
+            with bars() as show:
+                prepared.send(_addresses(listen), transport, show)
+    if as_json:
+        print_json(facts | {"hosts": list(map(dataclasses.asdict, prepared.outcomes))})
+    elif dry_run:
+        for chain in facts["chains"]:
+            click.echo(" -> ".join(chain))
+        most = format_size(max(outcome.lacked for outcome in prepared.outcomes))
+        click.echo(f"Up to {most} a host, in a predicted {facts['predicted_seconds']:.1f} s.")
+    else:
+        _print_outcomes(prepared.outcomes)
+    if failed := [outcome for outcome in prepared.outcomes if outcome.error]:
+        for outcome in failed:
+            note(printable(outcome.error))
+        verb = "cannot take part" if dry_run else "did not get the image"
+        names = ", ".join(outcome.host for outcome in failed)
+        raise SnapserveError(f"{count(len(failed), 'host')} {verb}: {names}. Another push sends only what is missing.")
+
+
+def _plan(prepared: "Push") -> dict[str, Any]:
+    images = [{"id": entry.image, "name": entry.name} for entry in prepared.bundle.entries]
+    return {"images": images, "chains": list(prepared.plan.chains()), "predicted_seconds": prepared.plan.seconds}
+
+
+@click.command()
+@click.argument("image")
+@click.option("--from", "nodes", multiple=True, metavar="HOST:PORT,...", help="By default SNAPSERVE_REMOTE.")
+@click.option("--ranks", "parts", type=ranks, metavar="0,1", help="Only these ranks of its engine images.")
+@_transport_option
+@_trust_options
+@json_option
+def pull(
+    image: str,
+    nodes: tuple[str, ...],
+    parts: list[str] | None,
+    transport: str,
+    token_file: Path | None,
+    tls_cert: Path | None,
+    as_json: bool,
+) -> None:
+    """Fetch an image, with the engine images made from it, from a node that has it."""
+    from snapserve.multicast import pull as pulling
+    from snapserve.multicast.trust import Trust
+    from snapserve.snapshot.store import Store
+
+    if not (holders := _addresses(nodes) or settings.remotes()):
+        raise click.UsageError("Say where to fetch from, with --from or SNAPSERVE_REMOTE.")
+    offer = pulling.find(image, holders, Trust.configured(token_file, tls_cert))
+    with bars() as show:
+        outcome = pulling.pull(Store(), offer, parts, transport, show)
+    if as_json:
+        images = [{"id": entry.image, "name": entry.name} for entry, _ in offer.bundle.narrowed(parts)]
+        return print_json({"images": images, "hosts": [dataclasses.asdict(outcome)]})
+    return _print_outcomes([outcome])
+
+
+def _print_outcomes(outcomes: "list[Outcome]") -> None:
+    table = [["HOST", "RECEIVED", "FROM", "OVER", "TIME"]]
+    for o in outcomes:
+        link = [o.upstream or "-", o.transport or "-"] if o.received else ["-", "-"]
+        table.append([o.host, format_size(o.received), *link, "failed" if o.seconds is None else f"{o.seconds:.2f} s"])
+    print_table(table)
+    for text in dict.fromkeys(text for outcome in outcomes for text in outcome.notes):
+        note(printable(f"{', '.join(outcome.host for outcome in outcomes if text in outcome.notes)}: {text}"))
+
+
+@contextlib.contextmanager
+def bars() -> Iterator[Callable[["Outcome"], None]]:
+    """One for each host, shown only on a terminal."""
+    from tqdm import tqdm
+
+    shown: dict[str, Any] = {}
+    with contextlib.ExitStack() as held:
+
+        def show(outcome: "Outcome") -> None:
+            if outcome.host not in shown:
+                bar = tqdm(desc=outcome.host, unit="B", unit_scale=True, disable=None, leave=False, file=sys.stderr)
+                shown[outcome.host] = held.enter_context(bar)
+            bar = shown[outcome.host]
+            bar.total = outcome.received + outcome.missing
+            bar.set_postfix_str("failed" if outcome.error else outcome.transport or "", refresh=bool(outcome.error))
+            bar.update(outcome.received - bar.n)
+
+        yield show
+
+
+COMMANDS = (node, push, pull)

@@ -1,0 +1,1 @@
+"""Sending an image to many hosts down pipelined chains, over RDMA or TCP. Nothing here imports torch."""

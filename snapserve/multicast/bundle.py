@@ -1,0 +1,170 @@
+"""The images that travel together, and the table of their chunks."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from snapserve.errors import DamagedError, InputError, NotFoundError
+from snapserve.multicast.messages import Entry
+from snapserve.multicast.wire import Wire
+from snapserve.snapshot import engine, hub, manifest
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.manifest import Manifest, Part
+from snapserve.snapshot.store import Store, check_name
+from snapserve.snapshot.writer import ImageWriter
+from snapserve.units import MIB, format_size, some_of
+
+_LARGEST_MANIFESTS = 1024 * MIB  # A 1 TB image with 250,000 tensors has one of about 100 MB.
+
+
+@dataclass(frozen=True)
+class Member:
+    entry: Entry
+    encoded: bytes
+    manifest: Manifest
+
+
+class Bundle:
+    """A source image comes before its engine images."""
+
+    def __init__(self, members: list[Member]) -> None:
+        self.members = members
+        self.entries = [member.entry for member in members]
+        self.images = [entry.image for entry in self.entries]
+
+    @property
+    def manifests(self) -> bytes:
+        return b"".join(member.encoded for member in self.members)
+
+    def narrowed(self, parts: list[str] | None) -> list[tuple[Entry, Manifest]]:
+        """With `parts`, only those ranks of the engine images."""
+        if parts is None:
+            return [(member.entry, member.manifest) for member in self.members]
+        found = [
+            (member.entry, _with_parts(member.manifest, parts))
+            for member in self.members
+            if member.manifest.header.kind == "engine" and all(map(member.manifest.part, parts))
+        ]
+        if not found:
+            raise InputError(f"No engine image of {self.entries[0].name} has {some_of(parts, 8)}.")
+        return found
+
+    def commit(self, writer: ImageWriter, store: Store, parts: list[str] | None) -> None:
+        for entry, wanted in self.narrowed(parts):
+            known = store.lookup(entry.name)
+            # What this host knows of an image that it has, such as where to repair it from, stays.
+            if known and known.image == entry.image and _opens(store, entry.image):
+                continue
+            if wanted.header.kind == "engine":
+                engine.change(writer, store, entry.name, lambda old, new=wanted: _with_ranks_of(new, old))  # type: ignore[misc]
+            else:
+                encoded = next(member.encoded for member in self.members if member.entry is entry)
+                writer.commit(wanted, entry.name, entry.origin, encoded)
+
+
+class Table:
+    """Each chunk of some manifests once, in load order, with the small files first."""
+
+    def __init__(self, manifests: list[Manifest]) -> None:
+        self._manifests = manifests
+        sections = [each.chunks(None) for each in manifests]
+        sections += [each.chunks(part) for each in manifests[::-1] for part in each.header.parts]
+        rows, sizes = np.concatenate([s.rows for s in sections]), np.concatenate([s.size for s in sections])
+        self._sorted, first, inverse = np.unique(rows["name"], return_index=True, return_inverse=True)
+        if (rows != rows[first][inverse]).any() or (sizes != sizes[first][inverse]).any():
+            raise InputError("The manifests give one chunk two sizes or checksums.")
+        order = np.argsort(first)
+        self.rows, self.sizes = rows[first[order]], sizes[first[order]]
+        self._number = np.argsort(order)
+        self._raw: NDArray[np.uint8] = self.rows.view(np.uint8).reshape(-1, manifest.CHUNK_ROW.itemsize)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def digest(self, chunk: int) -> bytes:
+        return self._raw[chunk, :32].tobytes()
+
+    def checksum(self, chunk: int) -> bytes:
+        return self._raw[chunk, 32:].tobytes()
+
+    def find(self, digest: bytes) -> int | None:
+        at = int(self._sorted.searchsorted(np.frombuffer(digest, manifest.CHUNK_NAME))[0])
+        return int(self._number[at]) if at < len(self) and self.digest(self._number[at]) == digest else None
+
+    def owners(self, chunk: int) -> str:
+        for each in self._manifests:
+            for part in (*each.header.parts, None):
+                chunks = each.chunks(part)
+                if blobs := set(chunks.blob[chunks.rows["name"] == self.rows["name"][chunk]].tolist()):
+                    return some_of(each.owners(part, blobs))
+        return "a chunk"
+
+
+@contextlib.contextmanager
+def from_store(store: Store, reference: str, with_engines: bool) -> Iterator[Bundle]:
+    """The image, leased, and on request the engine images that were made from it."""
+    with contextlib.ExitStack() as held:
+        image, names = held.enter_context(Image.named(store, reference)), store.names()
+        own = sorted((name for name in names if name.image == image.id), key=lambda name: name.name != reference)
+        if own and own[0].refused:
+            raise InputError(f"{own[0].name} was set aside, because {own[0].refused}. It is not sent.")
+        name = engine.name_for(image.header.key) if image.header.kind == "engine" else image.id[:12]
+        # A path means nothing on another host, and there it must not be taken for the image's source.
+        origin = next((n.origin for n in own if n.origin and hub.is_hub_id(n.origin)), None)
+        members = [member_of(image, own[0].name if own else name, origin)]
+        for other in names if with_engines else []:
+            if other.name.startswith(engine.PREFIX) and not other.refused:
+                made = engine.open_named(store, other.name)
+                if made and held.enter_context(made).header.source == image.id:
+                    members.append(member_of(made, other.name))
+        yield Bundle(members)
+
+
+def member_of(image: Image, name: str, origin: str | None = None) -> Member:
+    encoded = (image.store.images / image.id).read_bytes()
+    return Member(Entry(image.id, name, origin, len(encoded)), encoded, image.manifest)
+
+
+def from_wire(wire: Wire, entries: list[Entry]) -> Bundle:
+    """Read the manifests, and check all that a peer could use to reach beyond the images themselves."""
+    if (size := sum(entry.manifest_size for entry in entries)) > _LARGEST_MANIFESTS:
+        raise InputError(
+            f"Manifests of {format_size(size)} are refused; the limit is {format_size(_LARGEST_MANIFESTS)}."
+        )
+    members = []
+    for entry in entries:
+        encoded = wire.read(entry.manifest_size)
+        found = manifest.decode(encoded, entry.image)
+        check_name(entry.name)
+        if found.header.kind == "engine" and entry.name != engine.name_for(found.header.key):
+            raise InputError(f"The engine image {entry.image[:12]} cannot be named {entry.name}.")
+        if found.header.bases or (entry.origin and not hub.is_hub_id(entry.origin)):
+            raise InputError(f"Image {entry.image[:12]} refers to what lies only on its own host.")
+        members.append(Member(entry, encoded, found))
+    return Bundle(members)
+
+
+def _opens(store: Store, image: str) -> bool:
+    with contextlib.suppress(DamagedError, NotFoundError), Image(store, image):
+        return True
+    return False
+
+
+def _with_parts(whole: Manifest, names: list[str]) -> Manifest:
+    return _made_of(whole, [(whole, part) for part in whole.header.parts if part.name in names])
+
+
+def _with_ranks_of(new: Manifest, old: Manifest | None) -> Manifest:
+    """Ranks that this host already has stay."""
+    others = [(old, part) for part in old.header.parts if not new.part(part.name)] if old else []
+    parts = [(new, part) for part in new.header.parts] + others
+    return _made_of(new, sorted(parts, key=lambda pair: (len(pair[1].name), pair[1].name))) if others else new
+
+
+def _made_of(rest: Manifest, parts: list[tuple[Manifest, Part]]) -> Manifest:
+    rows = [*(owner.chunks(part).rows for owner, part in parts), rest.chunks(None).rows]
+    return Manifest(msgspec.structs.replace(rest.header, parts=[part for _, part in parts]), np.concatenate(rows))

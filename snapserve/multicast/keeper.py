@@ -1,0 +1,67 @@
+"""The disk's side of a fetch: checking the chunks that the store has, and writing those that arrive."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from snapserve.memory.threads import core_count, share_out
+from snapserve.multicast.stock import Stock
+from snapserve.snapshot.image import aligned_buffer
+from snapserve.snapshot.manifest import CHUNK
+from snapserve.snapshot.writer import ImageWriter
+
+_DURABLE_SECONDS = 5  # What a crash loses, where that does not make more than _MOST_PACKS.
+_MOST_PACKS = 64
+
+
+def check_stored(stock: Stock, on_damaged: Callable[[int], None], stop: threading.Event) -> None:
+    """A stored chunk is shared with a new image only once its BLAKE3 has been checked."""
+    stored = np.flatnonzero(stock.on_disk()).tolist()
+
+    def work(numbers: Iterator[int]) -> None:
+        buffer = aligned_buffer(CHUNK)
+        for chunk in (stored[number] for number in numbers):
+            if stop.is_set():
+                return
+            if not (
+                stock.read(chunk, buffer.ctypes.data) and stock.is_right(chunk, buffer[: stock.table.sizes[chunk]].data)
+            ):
+                stock.note_place(chunk, -1, 0)
+                on_damaged(chunk)
+
+    share_out(len(stored), core_count(), work)
+
+
+class Keeper:
+    """Writes behind the relay. A chunk keeps its slot until it is on disk, so a slow disk fills the ring first."""
+
+    def __init__(self, stock: Stock, writer: ImageWriter) -> None:
+        self._stock, self._writer = stock, writer
+        self._arrivals: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
+
+    def keep(self, chunk: int, slot: int) -> None:
+        self._arrivals.put((chunk, slot))
+
+    def end(self) -> None:
+        self._arrivals.put(None)
+
+    def run(self) -> None:
+        """Until `end`. Whatever has arrived by then is durable, so a later fetch goes on from there."""
+        stock, least = self._stock, int(self._stock.table.sizes.sum()) // _MOST_PACKS
+        flushed_at, unflushed = time.monotonic(), 0
+        while arrival := self._arrivals.get():
+            chunk, slot = arrival
+
+            def written(descriptor: int, offset: int, chunk: int = chunk, slot: int = slot) -> None:
+                stock.note_place(chunk, descriptor, offset)
+                stock.release(slot)
+
+            self._writer.put(stock.table.digest(chunk), data := stock.bytes_in(slot, chunk), written)
+            unflushed += len(data)
+            if unflushed >= least and time.monotonic() - flushed_at > _DURABLE_SECONDS:
+                self._writer.flush()
+                flushed_at, unflushed = time.monotonic(), 0
+        self._writer.flush()

@@ -1,0 +1,86 @@
+"""Fetching an image from nodes that hold it."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from snapserve.errors import NotFoundError, SnapserveError
+from snapserve.memory.host import available_memory
+from snapserve.multicast import bundle, trust
+from snapserve.multicast.bundle import Bundle, Table
+from snapserve.multicast.fetch import Fetch
+from snapserve.multicast.messages import Find, Found, Route
+from snapserve.multicast.push import Outcome
+from snapserve.multicast.stock import Stock
+from snapserve.multicast.transport import AUTO
+from snapserve.snapshot.manifest import Manifest
+from snapserve.snapshot.store import Store
+from snapserve.snapshot.writer import ImageWriter
+
+_FINDING_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Offer:
+    bundle: Bundle
+    upstreams: list[list[str]]
+    trusted: trust.Trust
+
+
+def find(reference: str, nodes: Sequence[str], trusted: trust.Trust, with_engines: bool = True) -> Offer:
+    """The first node that knows the name says what it means. The later ones are there to fall back on."""
+    errors = []
+    for number, address in enumerate(nodes):
+        try:
+            with trust.connect(address, trusted) as wire:
+                wire.send(Find(reference, with_engines))
+                found = wire.receive(Found, _FINDING_SECONDS)
+                upstreams = [[address, *found.addresses][:16], *([other] for other in nodes[number + 1 :])]
+                return Offer(bundle.from_wire(wire, found.entries), upstreams, trusted)
+        except SnapserveError as error:
+            errors.append(error)
+    kinds = {type(error) for error in errors} or {NotFoundError}
+    raise (kinds.pop() if len(kinds) == 1 else SnapserveError)(" ".join(map(str, errors)))
+
+
+def pull(
+    store: Store,
+    offer: Offer,
+    parts: list[str] | None = None,
+    transport: str = AUTO,
+    on_change: Callable[[Outcome], None] = lambda _: None,
+) -> Outcome:
+    """With `parts`, only those ranks of the engine images."""
+    started, outcome = time.monotonic(), Outcome("this host")
+    wanted = [manifest for _, manifest in offer.bundle.narrowed(parts)]
+    with fetched(store, offer, wanted, outcome, transport, on_change) as writer:
+        offer.bundle.commit(writer, store, parts)
+    outcome.seconds = time.monotonic() - started
+    return outcome
+
+
+@contextlib.contextmanager
+def fetched(
+    store: Store,
+    offer: Offer,
+    manifests: list[Manifest],
+    outcome: Outcome,
+    transport: str = AUTO,
+    on_change: Callable[[Outcome], None] = lambda _: None,
+) -> Iterator[ImageWriter]:
+    """The chunks of these manifests are in the store, and leased."""
+    stock = Stock(store, Table(manifests), available_memory() // 4)
+    with stock.closing, ImageWriter(store) as writer:
+        fetch = Fetch(stock, secrets.token_hex(16), offer.bundle.images, offer.trusted)
+        fetch.route(Route(offer.upstreams, transport, offer.trusted.needs_tls))
+        outcome.lacked = fetch.progress().missing
+
+        def report() -> None:
+            outcome.update(fetch.progress())
+            on_change(outcome)
+
+        fetch.run(writer, report)
+        report()
+        yield writer

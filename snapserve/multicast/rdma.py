@@ -1,0 +1,209 @@
+"""The RDMA transport: the receiver reads each chunk straight out of the sender's slot, over a reliable connection."""
+
+import contextlib
+import errno
+import secrets
+import threading
+import time
+import weakref
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator
+from typing import Any
+
+from snapserve.multicast import cards
+from snapserve.multicast.cards import Card, NoRdma, verbs
+from snapserve.multicast.messages import Endpoint, Got, Have
+from snapserve.multicast.stock import Stock
+from snapserve.multicast.transport import RDMA
+from snapserve.multicast.wire import SILENCE_SECONDS, PeerError, Wire
+from snapserve.snapshot.manifest import CHUNK
+
+_PROBE = 64
+_registering = threading.Lock()
+_domains: "weakref.WeakKeyDictionary[Stock, dict[str, _Domain]]" = weakref.WeakKeyDictionary()
+
+
+class _Domain:
+    """One stock's slots on one card. A peer's queue pair lies in this protection domain, and can read nothing else."""
+
+    def __init__(self, card: Card) -> None:
+        self.protection = verbs().pd.PD(card.context)
+        self._regions: OrderedDict[int, Any] = OrderedDict()
+        self._users: Counter[int] = Counter()
+
+    def pin(self, address: int) -> Any | None:
+        """A slot stays registered for its next use. None while `ulimit -l` is used up by slots in use."""
+        v = verbs()
+        with _registering:
+            while address not in self._regions:
+                try:
+                    access = v.IBV_ACCESS_LOCAL_WRITE | v.IBV_ACCESS_REMOTE_READ
+                    self._regions[address] = v.mr.MR(self.protection, CHUNK, access, address=address)
+                except v.Error as error:
+                    if getattr(error, "error_code", None) != errno.ENOMEM:
+                        raise
+                    if not _free_one():
+                        return None
+            self._users[address] += 1
+            self._regions.move_to_end(address)
+            return self._regions[address]
+
+    def unpin(self, address: int) -> None:
+        with _registering:
+            self._users[address] -= 1
+
+    def free_one(self) -> bool:
+        for address in (address for address in self._regions if not self._users[address]):
+            self._regions.pop(address).close()
+            return True
+        return False
+
+    def close(self) -> None:
+        with _registering:
+            while self._regions:
+                self._regions.popitem()[1].close()
+            self.protection.close()
+
+
+def _free_one() -> bool:
+    """The limit is the whole process's."""
+    return any(domain.free_one() for by_card in _domains.values() for domain in by_card.values())
+
+
+def _domain(stock: Stock, card: Card) -> _Domain:
+    with _registering:
+        by_card = _domains.setdefault(stock, {})
+        if card.name not in by_card:
+            by_card[card.name] = _Domain(card)
+            stock.closing.callback(by_card[card.name].close)
+        # Room for a new queue pair's own locked pages.
+        if cards.depth() < 16:
+            _free_one()
+        return by_card[card.name]
+
+
+class Rdma:
+    name = RDMA
+
+    def __init__(self, wire: Wire, stock: Stock, near: bytes, lane: int) -> None:
+        """Raises NoRdma, as do `connect` and `probe`."""
+        self._wire, self._stock, self.depth = wire, stock, cards.depth()
+        self._card = card = cards.choose(cards.cards(), near, lane)
+        if card.longest_read < CHUNK:
+            raise NoRdma(f"{card.name} cannot read a whole chunk at once")
+        self._lent: deque[int] = deque()
+        self._reading: deque[int] = deque()
+        v = verbs()
+        with self._as(NoRdma), contextlib.ExitStack() as undo:
+            self._domain = _domain(stock, card)
+            access = v.IBV_ACCESS_LOCAL_WRITE | v.IBV_ACCESS_REMOTE_READ
+            self._probe = undo.enter_context(contextlib.closing(v.mr.MR(self._domain.protection, _PROBE, access)))
+            self._probe.write(bytes(_PROBE), _PROBE)
+            self._completions = undo.enter_context(contextlib.closing(v.cq.CQ(card.context, 2 * self.depth)))
+            limits = v.qp.QPCap(max_send_wr=self.depth, max_recv_wr=1)
+            kind = v.qp.QPInitAttr(qp_type=v.IBV_QPT_RC, scq=self._completions, rcq=self._completions, cap=limits)
+            self._pair = undo.enter_context(contextlib.closing(v.qp.QP(self._domain.protection, kind)))
+            self._undo = undo.pop_all()
+        place, sequence = (self._probe.buf, self._probe.rkey), secrets.randbits(24)
+        self.endpoint = Endpoint(
+            card.gid, card.lid, card.mtu, self._pair.qp_num, sequence, min(self.depth, card.reads), place
+        )
+
+    @contextlib.contextmanager
+    def _as(self, kind: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except verbs().Error as error:
+            raise kind(f"RDMA on {self._card.name} failed: {error}") from None
+
+    def connect(self, peer: Endpoint) -> None:
+        v, card = verbs(), self._card
+        if bool(card.lid) != bool(peer.lid):
+            raise NoRdma("one end has InfiniBand and the other RoCE")
+        self.depth = min(self.endpoint.depth, peer.depth)
+        if card.lid:
+            path = v.addr.AHAttr(dlid=peer.lid, port_num=card.port)
+        else:
+            gid = v.addr.GID(peer.gid.hex(":", 2))
+            route = v.addr.GlobalRoute(dgid=gid, sgid_index=card.gid_index, hop_limit=64)
+            path = v.addr.AHAttr(is_global=1, gr=route, port_num=card.port)
+        state = v.qp.QPAttr(port_num=card.port, path_mtu=min(card.mtu, peer.mtu))
+        state.ah_attr, state.qp_access_flags = path, v.IBV_ACCESS_REMOTE_READ
+        state.dest_qp_num, state.rq_psn, state.sq_psn = peer.queue_pair, peer.sequence, self.endpoint.sequence
+        state.max_rd_atomic = state.max_dest_rd_atomic = self.depth
+        # Half a second a try. Seven tries would mean for ever on Soft-RoCE.
+        state.timeout, state.retry_cnt, state.rnr_retry, state.min_rnr_timer = 17, 6, 6, 12
+        with self._as(NoRdma):
+            self._pair.to_rts(state)
+
+    def probe(self, peer: Endpoint) -> None:
+        """Two working cards need not be able to reach each other."""
+        try:
+            self._post(self._probe.buf, _PROBE, self._probe.lkey, peer.probe)
+            self._wait()
+        except PeerError:
+            raise NoRdma(f"{self._card.name} cannot reach the peer's card") from None
+
+    def give(self, slot: int, chunk: int) -> bool:
+        if len(self._lent) >= self.depth:
+            raise PeerError(f"{self._wire.peer} asks for more chunks at once than were agreed.")
+        with self._as(PeerError):
+            region = self._domain.pin(address := self._stock.address(slot))
+        if region is None:
+            return False
+        try:
+            self._wire.send(Have((address, region.rkey)))
+        except BaseException:
+            self._domain.unpin(address)
+            raise
+        self._lent.append(slot)
+        return True
+
+    def on_got(self, message: Got) -> None:
+        if self._lent:
+            self._domain.unpin(self._stock.address(self._lent[0]))
+            self._stock.release(self._lent.popleft())
+
+    def begin(self, have: Have, slot: int, chunk: int) -> bool:
+        if have.place is None:
+            raise PeerError(f"{self._wire.peer} did not say where a chunk lies.")
+        with self._as(PeerError):
+            region = self._domain.pin(address := self._stock.address(slot))
+        if region is not None:
+            self._reading.append(address)
+            self._post(address, int(self._stock.table.sizes[chunk]), region.lkey, have.place)
+        return region is not None
+
+    def finish(self) -> None:
+        self._wait()
+        self._domain.unpin(self._reading.popleft())
+        self._wire.send(Got())
+
+    def _post(self, address: int, size: int, key: int, place: tuple[int, int]) -> None:
+        v = verbs()
+        # pyverbs frees neither of these unless they are closed. The card has its own copy once they are posted.
+        with (
+            self._as(PeerError),
+            contextlib.closing(v.wr.SGE(address, size, key)) as into,
+            contextlib.closing(v.wr.SendWR(opcode=v.IBV_WR_RDMA_READ, num_sge=1, sg=[into])) as request,
+        ):
+            request.set_wr_rdma(place[1], place[0])
+            self._pair.post_send(request)
+
+    def _wait(self) -> None:
+        # pyverbs holds the GIL while it waits for an event, and older releases do not give the channel's descriptor.
+        deadline, pause = time.monotonic() + SILENCE_SECONDS, 20e-6
+        with self._as(PeerError):
+            while not (found := self._completions.poll(1)[1]):
+                if time.monotonic() > deadline:
+                    raise PeerError(f"{self._wire.peer} has stopped answering over RDMA.")
+                time.sleep(pause := min(1.5 * pause, 2e-3))
+        if found[0].status != verbs().IBV_WC_SUCCESS:
+            raise PeerError(f"Reading from {self._wire.peer} over RDMA failed with status {found[0].status}.")
+
+    def close(self) -> None:
+        self._undo.close()
+        while self._lent:
+            self.on_got(Got())
+        while self._reading:
+            self._domain.unpin(self._reading.pop())

@@ -1,0 +1,72 @@
+"""Asking the nodes of SNAPSERVE_REMOTE for what the store lacks."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from snapserve import settings
+from snapserve.errors import NotFoundError, SnapserveError
+from snapserve.multicast import pull
+from snapserve.multicast.pull import Offer
+from snapserve.multicast.push import Outcome
+from snapserve.multicast.trust import Trust
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.manifest import Manifest
+from snapserve.snapshot.store import Store
+from snapserve.snapshot.view import write_view
+from snapserve.units import format_size
+
+logger = logging.getLogger("snapserve")
+
+
+def offer(reference: str, with_engines: bool = False) -> Offer | None:
+    """None if no node has it. Other failures only warn, because the hub or the checkpoint may still serve."""
+    try:
+        with contextlib.suppress(NotFoundError):
+            return (
+                pull.find(reference, settings.remotes(), Trust.configured(), with_engines)
+                if settings.remotes()
+                else None
+            )
+    except SnapserveError as error:
+        logger.warning("SNAPSERVE_REMOTE cannot be asked for %s: %s", reference, error)
+    return None
+
+
+def fetch_model(store: Store, reference: str, on_change: Callable[[Outcome], None]) -> str | None:
+    """The id of the source image that the nodes know by this name, once it and its engine images are stored."""
+    found = offer(reference, with_engines=True)
+    if found is None or found.bundle.members[0].manifest.header.kind == "engine":
+        return None
+    if (
+        not all(store.lookup(entry.name) for entry in found.bundle.entries)
+        or found.bundle.images[0] not in store.image_ids()
+    ):
+        pull.pull(store, found, on_change=on_change)
+    return found.bundle.images[0]
+
+
+def fetch_part(store: Store, name: str, part: str) -> None:
+    """Store one rank of the engine image of this name, if a node has it."""
+    found = offer(name)
+    if found and found.bundle.members[0].manifest.part(part):
+        outcome = pull.pull(store, found, [part])
+        logger.info("Fetched %s of %s: %s from %s.", part, name, format_size(outcome.received), outcome.upstream)
+
+
+def outline_of(store: Store, found: Offer) -> Image:
+    """The source image, which tells its engine images' keys even though its weights are not here."""
+    return Image.unstored(store, found.bundle.images[0], found.bundle.members[0].manifest)
+
+
+def fetch_view(store: Store, reference: str) -> Path | None:
+    """A folder to point vLLM at. Of the weights, only their names are fetched."""
+    if (found := offer(reference)) is None or found.bundle.members[0].manifest.header.kind == "engine":
+        return None
+    whole = found.bundle.members[0].manifest
+    files = Manifest(msgspec.structs.replace(whole.header, parts=[]), whole.chunks(None).rows)
+    with pull.fetched(store, found, [files], Outcome("this host")):
+        return write_view(outline_of(store, found))

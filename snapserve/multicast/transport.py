@@ -1,0 +1,58 @@
+"""How a chunk's bytes cross a lane: the interface that TCP and RDMA share, and TCP's side of it."""
+
+from typing import Protocol
+
+from snapserve.multicast.messages import Got, Have
+from snapserve.multicast.stock import Stock
+from snapserve.multicast.wire import Wire
+
+AUTO, TCP, RDMA = "auto", "tcp", "rdma"
+
+
+class Transport(Protocol):
+    """One end of one lane. Chunks cross in the order in which they were asked for."""
+
+    name: str
+    depth: int
+    """How many may be asked for and not yet have arrived."""
+
+    def give(self, slot: int, chunk: int) -> bool:
+        """Send a borrowed slot, which is released when the receiver has it. False if that must be tried again."""
+
+    def on_got(self, message: Got) -> None: ...
+
+    def begin(self, have: Have, slot: int, chunk: int) -> bool:
+        """Start receiving into a slot. False if that must be tried again."""
+
+    def finish(self) -> None:
+        """Wait until the oldest chunk that was begun has arrived."""
+
+    def close(self) -> None:
+        """Afterwards nothing more is written to any slot."""
+
+
+class Tcp:
+    """Straight between the socket and the slot."""
+
+    name, depth = TCP, 4
+
+    def __init__(self, wire: Wire, stock: Stock) -> None:
+        self._wire, self._stock = wire, stock
+
+    def give(self, slot: int, chunk: int) -> bool:
+        self._wire.send(Have(), self._stock.bytes_in(slot, chunk))
+        self._stock.release(slot)
+        return True
+
+    def on_got(self, message: Got) -> None:
+        pass
+
+    def begin(self, have: Have, slot: int, chunk: int) -> bool:
+        self._wire.read_into(self._stock.bytes_in(slot, chunk))
+        return True
+
+    def finish(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,73 @@
+"""Images of random bytes, made without torch, which takes a minute to import in the emulated machine."""
+
+import contextlib
+import random
+
+import numpy as np
+
+from snapserve.multicast import push
+from snapserve.multicast.node import Node
+from snapserve.multicast.trust import Trust
+from snapserve.snapshot import engine
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.manifest import MAIN, File, Header, Manifest, Part, Tensor
+from snapserve.snapshot.packs import ChunkIndex, list_packs
+from snapserve.snapshot.store import Store
+from snapserve.snapshot.verify import damaged_names
+from snapserve.snapshot.writer import ImageWriter
+
+MIB = 1 << 20
+TRUST = Trust(b"a token for the tests")
+
+
+def _part(writer, name, sizes, seeds):
+    rows = [writer.add_bytes(random.Random(seed).randbytes(size)) for size, seed in zip(sizes, seeds, strict=True)]
+    return Part(name, sizes, [Tensor(f"t{n}", "U8", (size,), n) for n, size in enumerate(sizes)]), np.concatenate(rows)
+
+
+def make_image(folder, sizes=(3 * MIB + 5, 1, 4097, MIB), name="m", changed=()):
+    """Tensor N is `tN`. Those in `changed` get other bytes."""
+    store = Store(folder)
+    with ImageWriter(store) as writer:
+        part, rows = _part(writer, MAIN, list(sizes), [f"{n} {n in changed}" for n in range(len(sizes))])
+        header = Header("source", [part], [File("config.json", 2)])
+        writer.commit(Manifest(header, np.concatenate([rows, writer.add_bytes(b"{}")])), name, "/a/path/here")
+    return store
+
+
+def add_engine_image(store, ranks=2):
+    with Image.named(store, "m") as source, ImageWriter(store) as writer:
+        for rank in range(ranks):
+            engine.add_part(writer, source, {"any": "key"}, *_part(writer, f"rank{rank}", [2 * MIB], [f"rank {rank}"]))
+    return engine.name_for({"any": "key"})
+
+
+def has(store, source, name="m"):
+    """Does it hold the source's image under that name, with every byte right?"""
+    with Image.named(store, name) as image:
+        return image.id == source.resolve(name) and not damaged_names(image)
+
+
+def damage(store, tensor):
+    with Image.named(store, "m") as image:
+        chunks, index = image.manifest.chunks(image.header.parts[0]), ChunkIndex(list_packs(store))
+        (pack,), (offset,) = index.find(chunks.rows["name"][chunks.blob == tensor][:1])
+    with index.packs[pack].open("r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+
+
+@contextlib.contextmanager
+def nodes(stores, hosts=None, trust=TRUST, **settings):
+    with contextlib.ExitStack() as running:
+        listen = [[f"{host}:0"] for host in hosts or ["127.0.0.1"] * len(stores)]
+        yield [running.enter_context(Node(*each, trust, **settings)) for each in zip(stores, listen, strict=False)]
+
+
+def send(source, targets, trust=TRUST, reference="m", parts=None, **settings):
+    hosts = dict(zip((node.addresses[0] for node in targets), parts or [None] * len(targets), strict=True))
+    with push.prepare(source, reference, hosts, trust) as prepared:
+        prepared.send(**settings)
+    return prepared.outcomes

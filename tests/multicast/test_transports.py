@@ -1,0 +1,152 @@
+"""One suite for TCP and RDMA. `test_soft_roce.py` runs it again where there are RDMA cards."""
+
+import contextlib
+import os
+import threading
+import time
+
+import pytest
+
+from snapserve.errors import DamagedError
+from snapserve.multicast import pace, pull, stock
+from snapserve.multicast.node import Node
+from snapserve.multicast.stock import Stock
+from snapserve.snapshot import packs
+from snapserve.snapshot.store import Store
+from tests.multicast.stores import MIB, TRUST, damage, has, make_image, nodes, send
+
+HAS_CARDS = os.path.exists("/sys/class/infiniband/rxe4")
+TRANSPORT = "rdma" if HAS_CARDS else "tcp"
+HOSTS = [f"192.0.2.{n}" if HAS_CARDS else f"127.0.0.{n}" for n in range(1, 5)]
+
+
+@pytest.fixture(autouse=True)
+def no_rerouting(monkeypatch):
+    """In the emulated machine every link crawls."""
+    monkeypatch.setattr(pace, "WINDOW_SECONDS", 999)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return make_image(tmp_path / "source")
+
+
+@pytest.fixture
+def empty(tmp_path):
+    return [Store(tmp_path / f"empty{number}") for number in range(3)]
+
+
+def fetch(store, holders):
+    offer = pull.find("m", [node.addresses[0] for node in holders], TRUST)
+    return pull.pull(store, offer, transport=TRANSPORT)
+
+
+def test_chunks_of_every_size_arrive_and_nothing_is_left_open(source, empty):
+    with nodes([source], HOSTS) as holders:
+        fetch(empty[0], holders)
+    descriptors, threads = len(os.listdir("/proc/self/fd")), threading.active_count()
+    with nodes([source], HOSTS) as holders:
+        outcome = fetch(empty[1], holders)
+    assert has(empty[1], source) and (outcome.transport, outcome.received) == (TRANSPORT, 4 * MIB + 4105)
+    assert (len(os.listdir("/proc/self/fd")), threading.active_count()) == (descriptors, threads)
+
+
+def test_a_four_host_chain_relays_each_chunk_once(source, empty):
+    with nodes(empty, HOSTS[1:]) as targets:
+        outcomes = send(source, targets, listen=[f"{HOSTS[0]}:0"], transport=TRANSPORT)
+    assert all(has(store, source) for store in empty)
+    assert [outcome.upstream for outcome in outcomes[1:]] == [node.addresses[0] for node in targets[:2]]
+    assert {(outcome.transport, outcome.received, outcome.error) for outcome in outcomes} == {
+        (TRANSPORT, 4 * MIB + 4105, None)
+    }
+
+
+def test_only_what_is_missing_moves(source, tmp_path):
+    older = make_image(tmp_path / "older", changed=[2])
+    with nodes([source], HOSTS) as holders:
+        assert [fetch(older, holders).received for _ in range(2)] == [4097, 0]
+    assert has(older, source)
+
+
+def test_a_damaged_chunk_comes_from_another_holder_or_is_named(source, empty, tmp_path):
+    damage(source, 3)
+    with nodes([source, make_image(tmp_path / "sound")], HOSTS) as holders:
+        with pytest.raises(DamagedError, match="sound copy of t3"):
+            fetch(empty[0], holders[:1])
+        assert not empty[0].names()
+        fetch(empty[0], holders)
+    assert has(empty[0], source)
+
+
+def test_bytes_that_change_on_the_way_are_not_passed_on(source, empty, monkeypatch):
+    real, spoilt = Stock.is_right, []
+
+    def after_a_flip(self, chunk, data):
+        if len(data) == 4097 and not spoilt:
+            spoilt.append(chunk)
+            data[9] ^= 1
+        return real(self, chunk, data)
+
+    monkeypatch.setattr(Stock, "is_right", after_a_flip)
+    with nodes(empty[:2], HOSTS[1:]) as targets:
+        first, second = send(source, targets, listen=[f"{HOSTS[0]}:0"], transport=TRANSPORT)
+    assert "damaged chunk" in first.notes[0] and first.received - second.received == 4097 and not second.notes
+    assert has(empty[0], source) and has(empty[1], source)
+
+
+def test_a_chunk_that_is_damaged_in_the_receivers_store_is_repaired(source, tmp_path):
+    damage(copy := make_image(tmp_path / "copy"), 0)
+    with nodes([source], HOSTS) as holders:
+        assert fetch(copy, holders).received == MIB
+    assert has(copy, source)
+
+
+@contextlib.contextmanager
+def stuck_disk(monkeypatch, store):
+    free, real = threading.Event(), packs.NewPack.reserve
+
+    def reserve(self, *arguments):
+        assert self._store.root != store.root or free.wait(120)
+        return real(self, *arguments)
+
+    monkeypatch.setattr(packs.NewPack, "reserve", reserve)
+    try:
+        yield free
+    finally:
+        free.set()
+
+
+@pytest.mark.parametrize(("slots", "gets_through"), [(32, True), (8, False)], ids=["within", "beyond"])
+def test_a_stuck_disk_holds_up_the_chain_only_beyond_the_memory_budget(
+    empty, tmp_path, monkeypatch, slots, gets_through
+):
+    source, latest = make_image(tmp_path / "large", [24 * MIB]), {}
+    monkeypatch.setattr(stock, "FEWEST_SLOTS", 8)
+    with nodes(empty[:2], HOSTS[1:], memory=slots * MIB) as targets, stuck_disk(monkeypatch, empty[0]) as free:
+        options = {
+            "listen": [f"{HOSTS[0]}:0"],
+            "transport": TRANSPORT,
+            "on_change": lambda o: latest.update({o.host: o}),
+        }
+        pushing = threading.Thread(target=send, args=(source, targets), kwargs=options)
+        pushing.start()
+        expected, deadline = (24 if gets_through else slots - 1) * MIB + 2, time.monotonic() + 100
+        while [outcome.received for outcome in list(latest.values())] != [expected] * 2:
+            assert time.monotonic() < deadline, latest
+            time.sleep(0.05)
+        time.sleep(0.5)
+        assert [outcome.received for outcome in latest.values()] == [expected] * 2 and not empty[0].names()
+        free.set()
+        pushing.join()
+    assert has(empty[0], source) and has(empty[1], source)
+
+
+def test_a_node_with_two_addresses_sends_on_both(empty, tmp_path, monkeypatch):
+    source, used = make_image(tmp_path / "large", [24 * MIB]), set()
+    real = Node._answer
+    monkeypatch.setattr(
+        Node, "_answer", lambda self, wire, request: used.add(wire.local_host) or real(self, wire, request)
+    )
+    with Node(source, [f"{host}:0" for host in HOSTS[:2]], TRUST) as node:
+        assert not fetch(empty[0], [node]).notes
+    assert used == set(HOSTS[:2]) and has(empty[0], source)

@@ -1,0 +1,121 @@
+"""What only RDMA has. `test_soft_roce.py` runs this, as root, in a machine with four cards."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+
+import pytest
+
+from snapserve.errors import InputError
+from snapserve.multicast import cards, lanes, pull, push, trust
+from snapserve.multicast.bundle import Table
+from snapserve.multicast.messages import Have, Open, Want
+from snapserve.multicast.node import Node
+from snapserve.multicast.stock import Stock
+from snapserve.multicast.wire import PeerError
+from snapserve.snapshot.store import Store
+from tests.multicast.stores import MIB, TRUST, has, make_image, nodes
+from tests.multicast.test_transports import HOSTS, no_rerouting  # noqa: F401
+
+NOBODY, SET_DUMPABLE = 65534, 4
+
+
+@contextlib.contextmanager
+def node_process(folder, host, memlock=None):
+    """A node with one card. With `memlock` it runs as an ordinary user, for whom that limit counts."""
+    folder.mkdir()
+    os.chown(folder, NOBODY, NOBODY)
+    for parent in folder.parents[:-1]:
+        parent.chmod(parent.stat().st_mode | 0o11)
+    reading, writing = os.pipe()
+    cards.verbs()
+    if not (pid := os.fork()):
+        try:
+            os.environ["SNAPSERVE_RDMA_DEVICES"] = f"rxe{host[-1]}"
+            cards.cards.cache_clear()
+            if memlock:
+                resource.setrlimit(resource.RLIMIT_MEMLOCK, (memlock, memlock))
+                os.setuid(NOBODY)
+                ctypes.CDLL(None).prctl(SET_DUMPABLE, 1, 0, 0, 0)  # Or its own /proc/self stays root's.
+            os.write(writing, Node(Store(folder), [f"{host}:0"], TRUST).addresses[0].encode())
+            signal.pause()
+        finally:
+            os._exit(1)
+    os.close(writing)
+    try:
+        yield pid, os.read(reading, 100).decode()
+    finally:
+        os.close(reading)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def push_to(source, addresses, transport, on_change=id):
+    with push.prepare(source, "m", dict.fromkeys(addresses), TRUST) as prepared:
+        prepared.send([f"{HOSTS[0]}:0"], transport, on_change)
+    return prepared.outcomes
+
+
+def chain(stack, tmp_path, memlock=None):
+    started = [stack.enter_context(node_process(tmp_path / host, host, memlock)) for host in HOSTS[1:]]
+    return [pid for pid, _ in started], [address for _, address in started]
+
+
+def test_a_chain_goes_on_when_a_relay_is_killed_midway(tmp_path):
+    source = make_image(tmp_path / "source", [48 * MIB])
+    with contextlib.ExitStack() as stack:
+        pids, addresses = chain(stack, tmp_path)
+
+        def kill_the_middle(outcome):
+            if outcome.host == addresses[2] and outcome.received > 8 * MIB:
+                os.kill(pids[1], signal.SIGKILL)
+
+        first, killed, last = push_to(source, addresses, "rdma", kill_the_middle)
+    assert killed.error and (last.upstream, last.transport) == (first.host, "rdma")
+    assert has(Store(tmp_path / HOSTS[1]), source) and has(Store(tmp_path / HOSTS[3]), source)
+
+
+def test_an_ordinary_user_relays_more_than_the_8_mib_that_may_be_locked(tmp_path):
+    source = make_image(tmp_path / "source", [20 * MIB])
+    with contextlib.ExitStack() as stack:
+        outcomes = push_to(source, chain(stack, tmp_path, 8 * MIB)[1], "rdma")
+    assert [(outcome.transport, outcome.error, outcome.notes) for outcome in outcomes] == [("rdma", None, [])] * 3
+    assert all(has(Store(tmp_path / host), source) for host in HOSTS[1:])
+
+
+def test_with_almost_none_a_link_falls_back_to_tcp_and_says_why(tmp_path):
+    source = make_image(tmp_path / "source")
+    with node_process(tmp_path / "node", HOSTS[1], 64 << 10) as (_, address):
+        (insisting,) = push_to(source, [address], "rdma")
+        (outcome,) = push_to(source, [address], "auto")
+        assert "ulimit -l" in insisting.error and "ulimit -l" in outcome.notes[0] and outcome.transport == "tcp"
+        offer = pull.find("m", [address], TRUST)
+        with pytest.raises(InputError, match=f"at {address}, `ulimit -l`"):
+            pull.pull(Store(tmp_path / "other"), offer, transport="rdma")
+        assert pull.pull(Store(tmp_path / "other"), offer).transport == "tcp"
+
+
+def test_a_peer_cannot_read_the_memory_of_another_transfer(tmp_path):
+    source = make_image(tmp_path / "source")
+    with nodes([source], HOSTS) as (node,), contextlib.ExitStack() as stack:
+        found = pull.find("m", node.addresses, TRUST).bundle
+        stock = Stock(Store(tmp_path / "empty"), Table([found.members[0].manifest]), 0)
+        stack.enter_context(stock.closing)
+
+        def open_lane(transfer):
+            wire = stack.enter_context(trust.connect(node.addresses[0], TRUST))
+            transport, _ = lanes.agree_as_receiver(wire, stock, Open(transfer, found.images, 0, True), "rdma")
+            stack.callback(transport.close)
+            wire.send(Want(stock.table.digest(1)))
+            return transport, wire.receive(Have)
+
+        (own, offered), (other, _), slot = open_lane("one"), open_lane("another"), stock.vacant(0)
+        other.begin(offered, slot, 1)
+        with pytest.raises(PeerError, match="failed with status"):
+            other.finish()
+        assert not any(stock.bytes_in(slot, 1)[:4096])
+        own.begin(offered, slot, 1)
+        own.finish()
+        assert stock.is_right(1, stock.bytes_in(slot, 1))

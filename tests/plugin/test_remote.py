@@ -1,0 +1,85 @@
+"""An empty host with SNAPSERVE_REMOTE, real vLLM and no hub."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from snapserve.snapshot.store import Store
+from tests.checkpoints import write_llama
+from tests.command import Command, status, tokens, wait_until
+from tests.conftest import HAS_GPU
+from tests.fleet.fleets import OPTIONS, VLLM, default_tokens
+from tests.multicast.stores import TRUST, nodes
+from tests.plugin.engines import PROMPTS
+
+pytestmark = pytest.mark.vllm
+
+MODEL = "some-org/not-on-any-hub"
+CPU = ["--dtype=float32", "--enforce-eager", "--block-size=32", "--kv-cache-memory-bytes=64M"]
+
+
+@pytest.fixture(scope="module")
+def holder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("holder")
+    model = write_llama(folder / "tiny")
+    Command(folder / "store")("snapshot", model, "--name", MODEL, "--engine", "--", *VLLM)
+    with nodes([Store(folder / "store")]) as (node,):
+        yield node.addresses[0], default_tokens(model, folder)
+
+
+@pytest.fixture
+def empty_host(holder, tmp_path):
+    command = Command(tmp_path / "store")
+    command.environment |= {"SNAPSERVE_REMOTE": holder[0], "SNAPSERVE_TOKEN": TRUST.token.decode()}
+    yield command
+    command("stop")
+
+
+@pytest.mark.parametrize("length", [4096, 512], ids=["its engine image", "the source image on a miss"])
+def test_plain_vllm_serve_fetches(holder, empty_host, length):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = ["serve", MODEL, "--load-format", "snapserve", "--host=127.0.0.1", f"--port={port}", *VLLM]
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.cli.main",
+        *words,
+        *CPU * (not HAS_GPU),
+        f"--max-model-len={length}",
+    ]
+    url, environment = f"http://127.0.0.1:{port}/v1", empty_host.environment | {"TORCHDYNAMO_DISABLE": "1"}
+
+    def is_up():
+        with contextlib.suppress(OSError):
+            return server.poll() is not None or status(url, "/health") == 200
+
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
+    ):
+        try:
+            wait_until(is_up)
+            log.seek(0)
+            said = log.read()
+            assert server.poll() is None, said[-5000:]
+            assert tokens(url, MODEL, PROMPTS[0]) == holder[1]
+        finally:
+            server.terminate()
+    kinds = {image["kind"] for image in empty_host.json("ls")}
+    if length == 4096:
+        assert "Fetched rank0" in said and "Restored and verified" in said and kinds == {"engine"}
+    else:
+        assert "Loading from the source image" in said and "source" in kinds
+    empty_host("verify")
+
+
+def test_warm_takes_the_images_and_builds_nothing(holder, empty_host):
+    report = empty_host.json("warm", MODEL, *OPTIONS, "--", *VLLM)
+    (replica,) = report["replicas"]
+    assert replica["weights"] == "engine image" and "engine image" not in replica["phases"]
+    assert tokens(report["url"], MODEL, PROMPTS[0]) == holder[1]
