@@ -1,12 +1,10 @@
 """Reading a large file into memory by the fastest route it allows."""
 
-import contextlib
 import errno
 import os
-from collections.abc import Iterator
+import threading
 
 from snapserve.memory.pages import HUGE_PAGE, PAGE, Mapping, is_on_tmpfs, view
-from snapserve.memory.threads import core_count, share_out
 
 
 class DataFile:
@@ -50,18 +48,34 @@ class DataFile:
             self._direct, self._use_direct = None, False
 
 
-def use_huge_pages(descriptor: int) -> None:
-    """On tmpfs, move a finished file to huge pages, from which it is read much faster. Elsewhere, do nothing."""
-    if not is_on_tmpfs(descriptor):
-        return
-    size, step = os.fstat(descriptor).st_size, 32 * HUGE_PAGE
-    with contextlib.closing(Mapping(size, descriptor, shared=True, writable=False)) as pages:
+class HugePages:
+    """On tmpfs, puts a new file on huge pages, which are much faster to write and to read. Elsewhere, does nothing."""
 
-        def work(numbers: Iterator[int]) -> None:
-            for number in numbers:
-                pages.collapse(number * step, min(step, pages.size - number * step))
+    def __init__(self, descriptor: int, largest: int) -> None:
+        self._descriptor = descriptor
+        self._pages = Mapping(largest, descriptor, shared=True, writable=False) if is_on_tmpfs(descriptor) else None
+        self._lock, self._size = threading.Lock(), 0
+        self._turns: dict[int, threading.Lock] = {}
+        self._ready: set[int] = set()
 
-        share_out(-(-size // step), core_count(), work)
+    def prepare(self, offset: int, size: int) -> None:
+        """Call this before every write, from any thread. It may lengthen the file."""
+        for start in range(offset - offset % HUGE_PAGE, offset + size, HUGE_PAGE) if self._pages else ():
+            with self._lock:
+                turn = self._turns.setdefault(start, threading.Lock())
+                if start >= self._size:
+                    self._size = start + HUGE_PAGE
+                    os.ftruncate(self._descriptor, self._size)
+            with turn:
+                if start not in self._ready and self._pages:
+                    self._ready.add(start)
+                    os.pwrite(self._descriptor, b"\0", start)  # The kernel does not collapse a hole.
+                    self._pages.collapse(start, HUGE_PAGE)
+
+    def close(self) -> None:
+        if self._pages:
+            self._pages.close()
+        self._pages = None
 
 
 def _read(descriptor: int, offset: int, address: int, size: int) -> int:

@@ -84,7 +84,7 @@ class Mapping:
 
     def collapse(self, offset: int, size: int) -> bool:
         """Move a range to huge pages, where the kernel can."""
-        return self.advise(_MADV_COLLAPSE, offset, size)
+        return offset + size <= self.size and self.advise(_MADV_COLLAPSE, offset, size)
 
     def is_resident(self, offset: int) -> bool:
         state = ctypes.c_ubyte()

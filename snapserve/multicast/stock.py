@@ -18,6 +18,7 @@ from snapserve.snapshot.packs import ChunkIndex, list_packs
 from snapserve.snapshot.store import Store
 
 FEWEST_SLOTS = 64
+_KEPT = 8
 
 
 class NotHere(Exception):
@@ -65,8 +66,8 @@ class Stock:
         with self._changed:
             if not self._changed.wait_for(lambda: self._idle or len(self._users) < self._slots, seconds):
                 return None
-            # The ring grows beyond its least size only while the disk is behind.
-            if len(self._users) < FEWEST_SLOTS or not self._idle:
+            # A few chunks stay for the next host. Beyond that the ring grows only while the disk is behind.
+            if len(self._idle) < _KEPT and len(self._users) < self._slots:
                 self._users.append(1)
                 return len(self._users) - 1
             slot, _ = self._idle.popitem(last=False)

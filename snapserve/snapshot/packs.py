@@ -9,7 +9,7 @@ import numpy as np
 from blake3 import blake3
 
 from snapserve.memory.device import Digests, Numbers
-from snapserve.memory.files import use_huge_pages
+from snapserve.memory.files import HugePages
 from snapserve.memory.pages import round_up
 from snapserve.snapshot.leases import Draft
 from snapserve.snapshot.manifest import CHUNK_NAME
@@ -78,8 +78,15 @@ class NewPack:
         self._rows: list[tuple[bytes, int, int]] = []
         self.size = 0
         self.descriptor = self._draft.file.fileno()
-        self.write = self._draft.write
-        self.close = self._draft.close
+        self._pages = HugePages(self.descriptor, PACK_SIZE)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        self._pages.prepare(offset, len(data))
+        self._draft.write(offset, data)
+
+    def close(self) -> None:
+        self._pages.close()
+        self._draft.close()
 
     def reserve(self, name: bytes, size: int) -> int:
         offset = self.size
@@ -90,8 +97,8 @@ class NewPack:
     def publish(self) -> Path:
         """Data, then index: an index never promises bytes that a crash could lose."""
         path = self._store.packs / f"{uuid.uuid4().hex}.pack"
-        os.ftruncate(self._draft.file.fileno(), self.size)
-        use_huge_pages(self._draft.file.fileno())
+        self._pages.close()
+        os.ftruncate(self.descriptor, self.size)
         self._draft.publish(path)
         body = _MAGIC + np.array(self._rows, INDEX_ROW).tobytes()
         self._store.write(index_of(path), body + blake3(body).digest())

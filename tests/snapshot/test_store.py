@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import tempfile
 import threading
 
 import pytest
@@ -201,3 +202,13 @@ def test_a_folder_of_other_things_is_not_made_a_store(tmp_path, tuned):
     with pytest.raises(snapserve.InputError, match="is not a store"):
         snapserve.snapshot_checkpoint(tuned, store=tmp_path / "home")
     assert collect(Store(tmp_path / "home")).bytes_freed == 0 and (tmp_path / "home/scratch/thesis.txt").exists()
+
+
+def test_a_store_on_tmpfs_holds_the_same_bytes_in_no_more_room(tmp_path):
+    model = write_checkpoint(tmp_path / "model", some_tensors())
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        for root in (folder, tmp_path / "store"):
+            snapserve.snapshot_checkpoint(model, store=root)
+        (in_memory,), (on_disk,) = (packs.list_packs(Store(root)) for root in (folder, tmp_path / "store"))
+        assert in_memory.read_bytes() == on_disk.read_bytes()
+        assert 512 * in_memory.stat().st_blocks <= in_memory.stat().st_size + 2 * MIB
