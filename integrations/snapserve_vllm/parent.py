@@ -1,6 +1,6 @@
 """The parent of a host's engines: it imports vLLM once, never touches CUDA, and forks.
 
-usage: python -m snapserve_vllm.parent DESCRIPTOR gpu|cpu
+usage: python -m snapserve_vllm.parent DESCRIPTOR KINDS_OF_GPU
 """
 
 import gc
@@ -16,8 +16,11 @@ from snapserve.fleet.client import AgentGone, Connection
 from snapserve.fleet.messages import Done, Fork, Forked
 
 
-def _preload(on_gpu: bool) -> str | None:
+def _preload(kinds_of_gpu: int) -> str | None:
     """Returns why engines cannot be forked from this process, if they cannot."""
+    if kinds_of_gpu > 1:
+        return "the GPUs are of several kinds, and vLLM remembers the first one's as it is imported"
+    on_gpu = kinds_of_gpu > 0
     try:
         from snapserve_vllm import upstream
 
@@ -91,9 +94,9 @@ def _become_engine(request: Fork, imported: bool, inherited: dict[str, str]) -> 
     upstream.run_command_line()
 
 
-def main(descriptor: int, on_gpu: bool) -> None:
+def main(descriptor: int, kinds_of_gpu: int) -> None:
     inherited = dict(os.environ)
-    if obstacle := _preload(on_gpu):
+    if obstacle := _preload(kinds_of_gpu):
         print(f"Each engine imports vLLM for itself, because {obstacle}.", flush=True)
     with Connection(socket.socket(fileno=descriptor), settings.home()) as connection:
         request = _serve(connection)
@@ -103,4 +106,4 @@ def main(descriptor: int, on_gpu: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2] == "gpu")
+    main(int(sys.argv[1]), int(sys.argv[2]))

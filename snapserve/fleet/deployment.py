@@ -203,7 +203,8 @@ class Deployment:
     async def _follow_load(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._load_changed.wait(), _LOOK_SECONDS)
+                async with asyncio.timeout(_LOOK_SECONDS):
+                    await self._load_changed.wait()
             now = time.monotonic()
             self.on_load()
             self._load_changed.clear()

@@ -16,13 +16,13 @@ _SET_CHILD_SUBREAPER = 36
 
 
 class Parent:
-    def __init__(self, python: str, environment: Mapping[str, str], on_gpu: bool) -> None:
+    def __init__(self, python: str, environment: Mapping[str, str], cards: list[str]) -> None:
         # An engine's process becomes this one's child when the process between them exits.
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [python, "-P", "-m", "snapserve_vllm.parent", str(theirs.fileno()), "gpu" if on_gpu else "cpu"],
+                [python, "-P", "-m", "snapserve_vllm.parent", str(theirs.fileno()), str(len(cards))],
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno()],
@@ -68,7 +68,7 @@ class Parents:
         if key in self._running and not self._running[key].is_alive:
             self._dead.append(self._running.pop(key))
         if key not in self._running:
-            self._running[key] = Parent(request.python, recipe.parent_environment(), bool(request.gpus))
+            self._running[key] = Parent(request.python, recipe.parent_environment(), recipe.cards)
         return self._running[key]
 
     async def close_all_but(self, keys: set[str]) -> None:

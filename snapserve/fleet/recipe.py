@@ -60,7 +60,7 @@ class Recipe:
         self._part = main_part(source)
         self._cpu_settings = {} if request.gpus else self._fit_cpu()
         read = {name: value for name, value in self.parent_environment().items() if _READ_BY_ENGINES.match(name)}
-        cards = gpus.models(request.gpus)
+        self.cards = cards = gpus.models(request.gpus)
         self.parent_key = _digest(request.python, cards, read | {"CUDA_VISIBLE_DEVICES": ""})
         self.family = _digest(self.parent_key, request.share_gpu, self._options_here(), self._files())
         """Engines of one family differ at most in their weights and served names."""

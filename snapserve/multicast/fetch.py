@@ -63,8 +63,10 @@ class Fetch:
     def __init__(self, stock: Stock, transfer: str, images: list[str], trusted: trust.Trust) -> None:
         self._stock, self._transfer, self._images, self._trust = stock, transfer, images, trusted
         self.lock = threading.Condition()
-        self.backlog = Backlog(np.flatnonzero(~stock.on_disk()).tolist())
-        self._missing, self._received = int(stock.table.sizes[~stock.on_disk()].sum()), 0
+        # One look for both lists, because serving a peer can find a stored chunk damaged at any time.
+        on_disk = stock.on_disk()
+        self._stored, self.backlog = np.flatnonzero(on_disk).tolist(), Backlog(np.flatnonzero(~on_disk).tolist())
+        self._missing, self._received = int(stock.table.sizes[~on_disk].sum()), 0
         self._route = Route([], AUTO, False)
         self._lanes: dict[_Lane, threading.Thread] = {}
         self._numbers = itertools.count()
@@ -96,7 +98,7 @@ class Fetch:
         """Returns when every chunk is verified and durable. On failure, those that arrived are kept."""
         self._keeper, stop = keeper.Keeper(self._stock, writer), threading.Event()
         writing = self._spawn(self._keeper.run)
-        checking = self._spawn(lambda: keeper.check_stored(self._stock, self._on_damaged, stop))
+        checking = self._spawn(lambda: keeper.check_stored(self._stock, self._stored, self._on_damaged, stop))
         try:
             self._supervise(checking, on_progress)
         finally:

@@ -5,8 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from snapserve.memory.threads import core_count, share_out
 from snapserve.multicast.stock import Stock
 from snapserve.snapshot.image import aligned_buffer
@@ -17,9 +15,8 @@ _DURABLE_SECONDS = 5  # What a crash loses, where that does not make more than _
 _MOST_PACKS = 64
 
 
-def check_stored(stock: Stock, on_damaged: Callable[[int], None], stop: threading.Event) -> None:
+def check_stored(stock: Stock, stored: list[int], on_damaged: Callable[[int], None], stop: threading.Event) -> None:
     """A stored chunk is shared with a new image only once its BLAKE3 has been checked."""
-    stored = np.flatnonzero(stock.on_disk()).tolist()
 
     def work(numbers: Iterator[int]) -> None:
         buffer = aligned_buffer(CHUNK)
