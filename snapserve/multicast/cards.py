@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import os
 import resource
+import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +16,7 @@ from snapserve.units import format_size
 
 _DEEPEST = 16
 _IPV4 = bytes(10) + b"\xff\xff"
+_opening = threading.Lock()
 
 
 class NoRdma(Exception):
@@ -69,8 +71,14 @@ def depth() -> int:
     return min(limit // (4 * CHUNK), _DEEPEST)
 
 
-@functools.cache
 def cards() -> list[Card]:
+    # Two threads must not each open a card: what is made through one context cannot be used with another.
+    with _opening:
+        return _open_cards()
+
+
+@functools.cache
+def _open_cards() -> list[Card]:
     v, found = verbs(), list[Card]()
     allowed = os.environ.get("SNAPSERVE_RDMA_DEVICES", "").replace(",", " ").split()
     try:

@@ -17,6 +17,7 @@ from snapserve.snapshot.verify import damaged_names
 from snapserve.snapshot.writer import ImageWriter
 
 MIB = 1 << 20
+RATE = 1e7  # On faster links the planner would rightly branch for images this small.
 TRUST = Trust(b"a token for the tests")
 
 
@@ -63,11 +64,14 @@ def damage(store, tensor):
 def nodes(stores, hosts=None, trust=TRUST, **settings):
     with contextlib.ExitStack() as running:
         listen = [[f"{host}:0"] for host in hosts or ["127.0.0.1"] * len(stores)]
-        yield [running.enter_context(Node(*each, trust, **settings)) for each in zip(stores, listen, strict=False)]
+        yield [
+            running.enter_context(Node(*each, trust, rate=RATE, **settings))
+            for each in zip(stores, listen, strict=False)
+        ]
 
 
 def send(source, targets, trust=TRUST, reference="m", parts=None, **settings):
     hosts = dict(zip((node.addresses[0] for node in targets), parts or [None] * len(targets), strict=True))
-    with push.prepare(source, reference, hosts, trust) as prepared:
+    with push.prepare(source, reference, hosts, trust, rate=RATE) as prepared:
         prepared.send(**settings)
     return prepared.outcomes

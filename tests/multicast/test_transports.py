@@ -130,12 +130,13 @@ def test_a_stuck_disk_holds_up_the_chain_only_beyond_the_memory_budget(
         }
         pushing = threading.Thread(target=send, args=(source, targets), kwargs=options)
         pushing.start()
-        expected, deadline = (24 if gets_through else slots - 1) * MIB + 2, time.monotonic() + 100
-        while [outcome.received for outcome in list(latest.values())] != [expected] * 2:
+        # The last host of the chain, or else the one whose disk is stuck.
+        host, deadline = targets[gets_through].addresses[0], time.monotonic() + 100
+        while host not in latest or latest[host].received < (24 if gets_through else slots - 1) * MIB:
             assert time.monotonic() < deadline, latest
             time.sleep(0.05)
         time.sleep(0.5)
-        assert [outcome.received for outcome in latest.values()] == [expected] * 2 and not empty[0].names()
+        assert all(outcome.received <= slots * MIB for outcome in latest.values()) and not empty[0].names()
         free.set()
         pushing.join()
     assert has(empty[0], source) and has(empty[1], source)

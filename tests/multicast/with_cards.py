@@ -5,6 +5,7 @@ import ctypes
 import os
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,7 +17,7 @@ from snapserve.multicast.node import Node
 from snapserve.multicast.stock import Stock
 from snapserve.multicast.wire import PeerError
 from snapserve.snapshot.store import Store
-from tests.multicast.stores import MIB, TRUST, has, make_image, nodes
+from tests.multicast.stores import MIB, RATE, TRUST, has, make_image, nodes
 from tests.multicast.test_transports import HOSTS, no_rerouting  # noqa: F401
 
 NOBODY, SET_DUMPABLE = 65534, 4
@@ -34,12 +35,12 @@ def node_process(folder, host, memlock=None):
     if not (pid := os.fork()):
         try:
             os.environ["SNAPSERVE_RDMA_DEVICES"] = f"rxe{host[-1]}"
-            cards.cards.cache_clear()
+            cards._open_cards.cache_clear()
             if memlock:
                 resource.setrlimit(resource.RLIMIT_MEMLOCK, (memlock, memlock))
                 os.setuid(NOBODY)
                 ctypes.CDLL(None).prctl(SET_DUMPABLE, 1, 0, 0, 0)  # Or its own /proc/self stays root's.
-            os.write(writing, Node(Store(folder), [f"{host}:0"], TRUST).addresses[0].encode())
+            os.write(writing, Node(Store(folder), [f"{host}:0"], TRUST, rate=RATE).addresses[0].encode())
             signal.pause()
         finally:
             os._exit(1)
@@ -53,7 +54,7 @@ def node_process(folder, host, memlock=None):
 
 
 def push_to(source, addresses, transport, on_change=id):
-    with push.prepare(source, "m", dict.fromkeys(addresses), TRUST) as prepared:
+    with push.prepare(source, "m", dict.fromkeys(addresses), TRUST, rate=RATE) as prepared:
         prepared.send([f"{HOSTS[0]}:0"], transport, on_change)
     return prepared.outcomes
 
@@ -95,6 +96,12 @@ def test_with_almost_none_a_link_falls_back_to_tcp_and_says_why(tmp_path):
         with pytest.raises(InputError, match=f"at {address}, `ulimit -l`"):
             pull.pull(Store(tmp_path / "other"), offer, transport="rdma")
         assert pull.pull(Store(tmp_path / "other"), offer).transport == "tcp"
+
+
+def test_threads_that_ask_at_once_get_the_same_open_cards():
+    cards._open_cards.cache_clear()
+    with ThreadPoolExecutor(4) as pool:
+        assert len({id(found[0].context) for found in pool.map(lambda _: cards.cards(), range(4))}) == 1
 
 
 def test_a_peer_cannot_read_the_memory_of_another_transfer(tmp_path):
