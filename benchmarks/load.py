@@ -27,7 +27,7 @@ import torch
 
 import snapserve
 from benchmarks import loaders
-from snapserve.fleet.arenas import PinnedCopies
+from snapserve.fleet.pinned import PinnedCopies
 from snapserve.memory.cuda import cuda_device
 from snapserve.memory.pages import Mapping, view
 from snapserve.memory.threads import share_out
@@ -94,23 +94,22 @@ def from_tmpfs(model: Path, store: Path) -> dict[str, Any]:
 def from_pinned_copy(root: Path) -> dict[str, Any]:
     """The agent's work for one GPU: create an arena, fill it, verify it and export its descriptor."""
     device, results = cuda_device(0), {"ceiling": [], "runs": [], "hash": []}
-    with Image.named(Store(root), "model") as image:
+    with Image.named(Store(root), "model") as image, contextlib.ExitStack() as held:
         (part,) = image.header.parts
         (offsets, size), chunks = part.layout(), image.manifest.chunks(part)
         copies = PinnedCopies(size)
-        host = torch.empty(2048 * MIB, dtype=torch.uint8, pin_memory=True).random_()
-        target = torch.empty_like(host, device="cuda")
+        host, target = Mapping(2048 * MIB), torch.empty(2048 * MIB, dtype=torch.uint8, device="cuda")
+        held.enter_context(device.pinned(host))
 
         def plain_copies() -> None:
             for _ in range(4):
-                target.copy_(host, non_blocking=True)
-            torch.cuda.synchronize()
+                device.write(target.data_ptr(), host.address, host.size)
 
         for _ in range(1 + ROUNDS):
-            results["ceiling"].append(4 * len(host) / timed(plain_copies))
+            results["ceiling"].append(4 * host.size / timed(plain_copies))
             started = time.perf_counter()
             with contextlib.closing(device.create_arena(size)) as arena:
-                if copies.fill(image, part, device, arena.address) != "the pinned copy":
+                if "pinned" not in copies.fill(image, part, image.id, device, arena.address):
                     raise RuntimeError("the copy could not be pinned")
                 os.close(arena.share())
                 results["runs"].append(time.perf_counter() - started)

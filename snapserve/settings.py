@@ -23,6 +23,11 @@ def remotes() -> list[str]:
     return os.environ.get("SNAPSERVE_REMOTE", "").replace(",", " ").split()
 
 
+def gpu_direct() -> bool:
+    """Whether RDMA cards may write to GPU memory."""
+    return os.environ.get("SNAPSERVE_GPU_DIRECT", "").lower() in ("1", "true", "yes", "on")
+
+
 def pinned_budget() -> int | None:
     """The most host memory the node agent may pin, if the user set it."""
     text = os.environ.get("SNAPSERVE_PINNED_BUDGET")

@@ -15,6 +15,7 @@ from snapserve.fleet import messages
 from snapserve.multicast import remote
 from snapserve.snapshot import engine, tensors
 from snapserve.snapshot.image import Image
+from snapserve.snapshot.store import Store
 from snapserve.snapshot.view import viewed_image
 from snapserve_vllm import key, link, origin, residency, restore, saving, upstream
 from snapserve_vllm.origin import Origin
@@ -142,8 +143,7 @@ class _Load:
         try:
             if (record := found.store.lookup(name)) and record.refused:
                 raise _Miss(f"{name} was set aside: {record.refused}. `snapserve rm {name}` tries again", save=False)
-            self._fetch_if_missing(found, name)
-            image = engine.open_named(found.store, name)
+            image = self._open_or_fetch(found.store, name)
             if image is None:
                 raise _Miss(engine.explain_miss(found.store, wanted))
         except (SnapserveError, OSError) as error:
@@ -153,14 +153,14 @@ class _Load:
             raise _Miss(f"{name} has no {'canary' if image.manifest.part(self._part) else self._part} yet")
         return image
 
-    def _fetch_if_missing(self, found: Origin, name: str) -> None:
-        stored = engine.open_named(found.store, name) if settings.remotes() else None
-        with stored or contextlib.nullcontext():
-            if not (stored and stored.manifest.part(self._part)):
-                try:
-                    remote.fetch_part(found.store, name, self._part)
-                except SnapserveError as error:
-                    logger.warning("Fetching %s failed: %s", name, error)
+    def _open_or_fetch(self, store: Store, name: str) -> Image | None:
+        image = engine.open_usable(store, name)
+        if not settings.remotes() or (image and image.manifest.part(self._part)):
+            return image
+        if image:
+            image.close()
+        # The agent opens an image by its id at every wake, and the id changes as other ranks arrive.
+        return remote.fetch_part(store, name, self._part, early=self._link is None) or engine.open_named(store, name)
 
     def _find_origin(self) -> Origin:
         viewed = viewed_image(self._model_config.model)

@@ -222,6 +222,7 @@ class Frontend:
 
     def __init__(self, app: Any) -> None:
         self._engine, self._models = app.state.engine_client, app.state.openai_serving_models
+        self._responses = getattr(app.state, "openai_serving_responses", None)
 
     async def sleep(self) -> None:
         """This also empties the prefix cache."""
@@ -234,6 +235,10 @@ class Frontend:
         return list(await self._engine.collective_rpc(method, args=arguments))
 
     def rename(self, names: list[str]) -> None:
+        """Responses that were stored under other names belong to another deployment's clients, and are dropped."""
         # In place, because every route's handler holds this list.
         paths = self._models.base_model_paths
+        if self._responses and [path.name for path in paths] != names:
+            for stored in (self._responses.response_store, self._responses.msg_store, self._responses.event_store):
+                stored.clear()
         paths[:] = [dataclasses.replace(paths[0], name=name) for name in names]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from snapserve.cli import terminal
+from snapserve.cli.phases import Phases
 from snapserve.cli.terminal import json_option, print_json, print_table, progress_bar, timeout_option
 from snapserve.errors import DamagedError, InputError, NotFoundError
 from snapserve.units import count, format_size, some_of
@@ -45,7 +46,7 @@ def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json
     engine_images = []
     if request:
         request.name, request.image = result.name, result.id
-        with launch.send(store, request) as (report, _):
+        with launch.send(store, request, Phases()) as (report, _):
             engine_images = report.engine_images
         if not engine_images:
             raise InputError(

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from snapserve import settings
-from snapserve.cli import transfers
+from snapserve.cli import terminal
 from snapserve.cli.phases import Phases
-from snapserve.errors import InputError, NotFoundError
+from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.fleet import client, gpus
 from snapserve.fleet.arguments import Arguments
 from snapserve.fleet.messages import Report, Warm
-from snapserve.snapshot import removal
+from snapserve.snapshot import arrivals, removal, source
+from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 
 
@@ -45,14 +46,32 @@ def request(words: list[str], timeout: float, api_keys: tuple[str, ...] = (), **
     )
 
 
-def from_peers(store: Store, model: str) -> str | None:
-    """The image that the nodes of SNAPSERVE_REMOTE have under this name, fetched if need be."""
-    if not settings.remotes() or os.path.exists(model):
-        return None
-    from snapserve.multicast import remote
+@contextlib.contextmanager
+def source_image(store: Store, model: str, phases: Phases) -> Iterator[Image]:
+    """What `model` means now. One from other hosts may still be arriving; leaving waits until it is stored."""
+    is_path, found = os.path.exists(model), None
+    if settings.remotes() and not is_path:
+        from snapserve.multicast import remote
 
-    with transfers.bars() as show:
-        return remote.fetch_model(store, model, show)
+        found = remote.fetch_model(store, model, phases.show_fetch)
+    if not found and not is_path and not store.lookup(model) and (pushed := arrivals.names(store).get(model)):
+        found = pushed, None
+    image, pulling = found or (None, None)
+    try:
+        with Image(store, image) if image else source.current(store, model, terminal.watch_snapshot) as opened:
+            yield opened
+        if pulling and not pulling.wait(0):
+            terminal.note("The rest of the image is on its way to the disk.")
+            pulling.wait()
+    except SnapserveError:
+        # If the pull failed first, that is the cause.
+        if not (pulling and pulling.wait(1) and pulling.error):
+            raise
+    finally:
+        if pulling:
+            pulling.cancel()
+    if pulling and pulling.error:
+        raise pulling.error
 
 
 def only_model(store: Store) -> str:
@@ -66,14 +85,14 @@ def only_model(store: Store) -> str:
 
 
 @contextlib.contextmanager
-def send(store: Store, warm: Warm) -> Iterator[tuple[Report, client.Connection]]:
+def send(store: Store, warm: Warm, phases: Phases) -> Iterator[tuple[Report, client.Connection]]:
     """Returns once the engines are ready. After Ctrl-C it waits for the agent to undo what it began."""
     store.create()
     for last_try in (False, True):
         with client.connect_or_start(store.root) as connection:
             try:
                 try:
-                    with Phases() as phases:
+                    with phases:
                         report = connection.ask(warm, Report, phases.show)
                 except client.AgentGone:
                     if phases.heard or last_try:

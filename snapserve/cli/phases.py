@@ -4,10 +4,14 @@ import shutil
 import sys
 import threading
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from snapserve.cli.terminal import note, printable
 from snapserve.fleet.messages import Event
+from snapserve.units import format_size
+
+if TYPE_CHECKING:
+    from snapserve.multicast.push import Outcome
 
 _FINAL = ("serving", "standby", "failed")
 
@@ -20,9 +24,11 @@ class Phases:
         self._live = sys.stderr.isatty()
         self._phases: dict[str, tuple[str, float]] = {}
         self._drawn = 0
+        self._fetch: list[str] = []
         self._lock, self._done = threading.Lock(), threading.Event()
 
     def __enter__(self) -> Self:
+        self._done.clear()
         if self._live:
             threading.Thread(target=self._tick, daemon=True).start()
         return self
@@ -42,6 +48,10 @@ class Phases:
             else:
                 self._draw(above=describe(event))
 
+    def show_fetch(self, outcome: "Outcome") -> None:
+        sizes = f"{format_size(outcome.received)} of {format_size(outcome.received + outcome.missing)}"
+        self._fetch = [f"fetching from {outcome.upstream}: {sizes}"] * bool(outcome.missing)
+
     def _tick(self) -> None:
         while not self._done.wait(0.1):
             with self._lock:
@@ -53,10 +63,13 @@ class Phases:
         if above is not None:
             note(above)
         columns, rows = shutil.get_terminal_size()
-        shown = list(self._phases.items())[-max(rows - 1, 1) :]
-        for replica, (phase, since) in shown:
-            clock = "" if phase in _FINAL else f" {time.monotonic() - since:.1f} s"
-            note(printable(f"{replica}: {phase}{clock}")[: columns - 1])
+        lines = self._fetch * (self._live and not self._done.is_set()) + [
+            f"{replica}: {phase}" + ("" if phase in _FINAL else f" {time.monotonic() - since:.1f} s")
+            for replica, (phase, since) in self._phases.items()
+        ]
+        shown = lines[-max(rows - 1, 1) :]
+        for line in shown:
+            note(printable(line)[: columns - 1])
         self._drawn = len(shown)
         sys.stderr.flush()
 

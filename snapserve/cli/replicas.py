@@ -69,7 +69,6 @@ def warm(
     MODEL is a folder, a file, a Hugging Face id or an image, and may be left out when the store holds one model.
     """
     from snapserve.cli import launch
-    from snapserve.snapshot import source
     from snapserve.snapshot.store import Store, check_name
 
     if replace is not None and (foreground or not (model and replace) or name not in (None, replace)):
@@ -84,11 +83,12 @@ def warm(
     model = model or launch.only_model(store)
     request.name = name or model.rstrip("/") or model
     check_name(request.name)
-    with source.current(store, launch.from_peers(store, model) or model, terminal.watch_snapshot) as image:
+    phases = Phases()
+    with launch.source_image(store, model, phases) as image:
         request.image, snapshot_seconds = image.id, time.monotonic() - started
         ready = False
         try:
-            with launch.send(store, request) as (report, connection):
+            with launch.send(store, request, phases) as (report, connection):
                 ready = True
                 _print_report(report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json)
                 while foreground and isinstance(event := connection.receive(), Event):

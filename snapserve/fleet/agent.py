@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Callable
 
 import msgspec
@@ -23,8 +24,11 @@ from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from snapserve.snapshot.view import write_view
 
+logger = logging.getLogger("snapserve")
+
 Say = Callable[[Event], None]
 _BALANCE_SECONDS = 0.5
+_RETRY_SECONDS = 10
 
 
 class Agent:
@@ -42,10 +46,10 @@ class Agent:
         return [deployment for deployment in self.deployments if not deployment.request.build_only]
 
     def report(self, deployment: Deployment | None = None) -> Report:
-        self._balance()
         if deployment is None:
-            failed = [r for each in self.deployments for r in each.replicas if r not in self._roster.replicas]
-            return Report(self.gateway.url, None, [r.status() for r in self._roster.replicas + failed])
+            engines = [replica for replica in self._roster.replicas if not replica.has_ended]
+            failed = [r for each in self.deployments for r in each.replicas if r not in engines]
+            return Report(self.gateway.url, None, [replica.status() for replica in engines + failed])
         revision = deployment.revision
         return Report(
             url=self.gateway.url,
@@ -60,14 +64,18 @@ class Agent:
         for deployment in self.deployments:
             deployment.on_change()
 
-    def _balance(self) -> None:
+    def _balance(self, trims: bool = True) -> None:
         wishes = [deployment.wish for deployment in self._served if not deployment.is_stopping]
         # A standby that nobody wants now may be what a change under way is about to wake.
-        self._roster.balance(wishes, trims=not any(d.is_changing for d in self.deployments))
+        self._roster.balance(wishes, trims and not any(d.is_changing for d in self.deployments))
 
     async def keep_pool(self) -> None:
         while True:
-            self._balance()
+            try:
+                self._balance()
+            except Exception:  # Replicas that serve must outlive a pool that cannot be refilled.
+                logger.exception("Keeping the standbys failed.")
+                await asyncio.sleep(_RETRY_SECONDS)
             await asyncio.sleep(_BALANCE_SECONDS)
 
     async def warm(self, request: Warm, say: Say) -> Deployment:
@@ -92,6 +100,7 @@ class Agent:
             if not running:
                 await self.remove(deployment)
             raise
+        self._balance()
         return deployment
 
     async def _replace(self, request: Warm, say: Say) -> Deployment:
@@ -123,6 +132,7 @@ class Agent:
         deployment = self._find(request.name)
         async with _attended(deployment, request.timeout, say):
             await deployment.set_count(request.replicas)
+        self._balance()
         return self.report(deployment)
 
     async def stop(self, request: Stop) -> list[str]:
@@ -166,7 +176,7 @@ class Agent:
     async def _remove(self, deployment: Deployment) -> None:
         await deployment.stop()
         making = [r for r in self._roster.pool if r.revision is deployment.revision and not r.settled.is_set()]
-        self._roster.balance([d.wish for d in self._served if not d.is_stopping], trims=False)
+        self._balance(trims=False)
         unwanted = [replica for replica in self._roster.pool if replica.revision is deployment.revision]
         await asyncio.gather(*(replica.stop() for replica in making + unwanted))
         async with self._changing:

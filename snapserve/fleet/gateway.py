@@ -87,9 +87,9 @@ class Gateway:
                 return await self._ask_all(request, body, chosen[0])
             stored = continues or request.path.startswith("/v1/responses/")
             is_work = request.method == "POST" or "Upgrade" in request.headers
-            if stored or len(chosen) != 1 or not is_work or request.path == "/ping":
+            if len(chosen) != 1 or not is_work or request.path == "/ping":
                 return await self._ask_any(request, body, chosen, stored)
-            return await self._ask_in_turn(request, body, chosen[0], model)
+            return await self._ask_in_turn(request, body, chosen[0], model, stored)
         except _Refusal as refusal:
             return refusal.response
 
@@ -129,22 +129,20 @@ class Gateway:
         raise _Refusal(404, "NotFoundError", f"The model `{model}` does not exist. Served here: {served}.")
 
     async def _ask_in_turn(
-        self, request: web.Request, body: bytes, deployment: Deployment, model: str | None
+        self, request: web.Request, body: bytes, deployment: Deployment, model: str | None, stored: bool
     ) -> web.StreamResponse:
-        silent: list[object] = []
+        tried: list[object] = []
 
         def suits(replica: Replica) -> bool:
-            return replica.session not in silent and (model is None or model in replica.models)
+            return replica.session not in tried and (model is None or model in replica.models)
 
         try:
             while replica := await deployment.line.take(suits):
-                silent.append(replica.session)
+                tried.append(replica.session)
                 try:
-                    with contextlib.suppress(relay.NoAnswer):
-                        if request.headers.get("Upgrade", "").lower() == "websocket":
-                            return await relay.join_websockets(replica.session, request)
-                        answer = await relay.send(replica.session, request, body)
-                        return await relay.pass_back(request, answer, replica.id)
+                    looks_on = stored and any(map(suits, deployment.serving))
+                    if (response := await _ask(replica, request, body, looks_on)) is not None:
+                        return response
                 finally:
                     deployment.line.give_back(replica)
         except line.Full:
@@ -155,14 +153,12 @@ class Gateway:
     async def _ask_any(
         self, request: web.Request, body: bytes, deployments: list[Deployment], stored: bool
     ) -> web.StreamResponse:
-        """For what neither waits nor wakes a replica. A `stored` response lives in one, so a 404 moves on."""
+        """For what neither waits nor wakes a replica."""
         replicas = routing.by_load([replica for d in deployments for replica in d.serving], 0)
-        for replica in replicas:
-            with contextlib.suppress(relay.NoAnswer), _counted(replica):
-                answer = await relay.send(replica.session if replica.state == "serving" else None, request, body)
-                if not (stored and answer.status == 404 and replica is not replicas[-1]):
-                    return await relay.pass_back(request, answer, replica.id)
-                answer.release()
+        for replica in (replica for replica in replicas if replica.state == "serving"):
+            with _counted(replica):
+                if (response := await _ask(replica, request, body, stored and replica is not replicas[-1])) is not None:
+                    return response
         raise _no_replica(deployments)
 
     async def _ask_all(self, request: web.Request, body: bytes, deployment: Deployment) -> web.StreamResponse:
@@ -208,6 +204,18 @@ class Gateway:
             return replica.id, routing.relabel(text, replica.engine.first_name if replica.engine else name, name)
 
         return web.Response(text=routing.merge_metrics(await asyncio.gather(*map(page, self._serving()))))
+
+
+async def _ask(replica: Replica, request: web.Request, body: bytes, looks_on: bool) -> web.StreamResponse | None:
+    """None if another replica is to be asked. A stored response lives in one, so who `looks_on` does after a 404."""
+    with contextlib.suppress(relay.NoAnswer):
+        if request.headers.get("Upgrade", "").lower() == "websocket":
+            return await relay.join_websockets(replica.session, request)
+        answer = await relay.send(replica.session, request, body)
+        if not (looks_on and answer.status == 404):
+            return await relay.pass_back(request, answer, replica.id)
+        answer.release()
+    return None
 
 
 async def _get(replica: Replica, route: str, headers: dict[str, str]) -> str:

@@ -139,8 +139,7 @@ class Revision:
         store, found = self.source.store, {}
         with contextlib.ExitStack() as undo:
             for use in uses:
-                record = store.lookup(use.image_name)
-                image = engine.open_named(store, use.image_name) if record and not record.refused else None
+                image = engine.open_usable(store, use.image_name)
                 part = undo.enter_context(image).manifest.part(use.part) if image else None
                 if image is None or part is None or (use.role == TARGET and not image.header.canary):
                     return {}

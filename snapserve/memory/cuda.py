@@ -15,7 +15,7 @@ from snapserve.errors import InputError
 from snapserve.memory import kernel, windows
 from snapserve.memory.device import CHECKSUM, Digests, Extents, Numbers, Progress, no_progress
 from snapserve.memory.driver import Gpu, QuickCalls, call, cu, visible_gpus
-from snapserve.memory.pages import Mapping
+from snapserve.memory.pages import HUGE_PAGE, Mapping, round_up
 from snapserve.memory.threads import core_count, share_out
 from snapserve.memory.vmm import CudaArena
 from snapserve.units import MIB
@@ -51,6 +51,9 @@ class CudaDevice:
     def pinned(self, memory: Mapping) -> Iterator[None]:
         """Page-lock host memory for every GPU."""
         memory.advise(mmap.MADV_DONTFORK)
+        # Pinning would fault the pages in on one thread.
+        starts = range(0, memory.size, step := max(round_up(memory.size // 64, HUGE_PAGE), HUGE_PAGE))
+        share_out(len(starts), core_count(), lambda numbers: [memory.populate(starts[n], step) for n in numbers])
         with self.current():
             call(cu.cuMemHostRegister, memory.address, memory.size, cu.CU_MEMHOSTREGISTER_PORTABLE)
         try:
@@ -84,13 +87,27 @@ class CudaDevice:
             with self._ring(min(readers + SPARE_SLOTS, len(reads))) as ring:
                 share_out(len(reads), readers, work)
 
+    def fill_through(self, shift: int, extents: Extents, progress: Progress = no_progress) -> None:
+        """As `fill`, by way of pinned memory that lies `shift` bytes from each address, and keeps what it is given."""
+        plan, quick = windows.unstaged(extents, WINDOW), QuickCalls(self._stream)
+
+        def work(numbers: Iterator[int]) -> None:
+            with self.current():
+                try:
+                    for _, size, file, offset, address in (run for number in numbers for run in plan[number]):
+                        extents.files[file].read(offset, address + shift, size)
+                        quick.copy_to_gpu(address, address + shift, size)
+                        progress(size)
+                finally:
+                    call(cu.cuStreamSynchronize, self._stream)
+
+        share_out(len(plan), max(core_count(), FEWEST_READERS), work)
+
     @contextlib.contextmanager
     def _ring(self, slots: int) -> Iterator[deque[tuple[int, int]]]:
         """Each slot's address, and the event that says when the GPU has drained it."""
         with self.current(), contextlib.ExitStack() as undo:
             memory = undo.enter_context(contextlib.closing(Mapping(slots * WINDOW)))
-            # Pinning would fault the pages in on one thread.
-            share_out(slots, core_count(), lambda numbers: [memory.populate(n * WINDOW, WINDOW) for n in numbers])
             undo.enter_context(self.pinned(memory))
             ring = deque((memory.address + slot * WINDOW, self._event(undo)) for slot in range(slots))
             undo.callback(call, cu.cuStreamSynchronize, self._stream)
@@ -127,8 +144,8 @@ class CudaDevice:
                     cu.cuMemFree(on_gpu)
         return table.view(CHECKSUM)
 
-    def create_arena(self, size: int) -> CudaArena:
-        return CudaArena(self.gpu.ordinal, self.current, size, None)
+    def create_arena(self, size: int, for_cards: bool = False) -> CudaArena:
+        return CudaArena(self.gpu.ordinal, self.current, size, None, for_cards)
 
     def map_arena(self, descriptor: int, size: int) -> CudaArena:
         return CudaArena(self.gpu.ordinal, self.current, size, descriptor)

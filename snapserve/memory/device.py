@@ -1,13 +1,11 @@
 """The interface that host memory and CUDA memory share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-
-from snapserve.memory.files import DataFile
 
 Numbers = NDArray[np.int64]
 Digests = NDArray[np.bytes_]
@@ -21,11 +19,16 @@ def no_progress(done: int) -> None:
     pass
 
 
+class Readable(Protocol):
+    def read(self, offset: int, address: int, size: int) -> int:
+        """Read into host memory, from any thread. Returns how much was read."""
+
+
 @dataclass(frozen=True)
 class Extents:
     """Byte ranges of files, and where in memory each belongs. Each starts on a page of its file."""
 
-    files: list[DataFile]
+    files: Sequence[Readable]
     file: Numbers
     offset: Numbers
     size: Numbers
@@ -52,7 +55,7 @@ class MappedArena(Arena, Protocol):
         """Put another arena of the same size at this address. With None, let go of the memory and keep the address."""
 
 
-class Device(Protocol):
+class Target(Protocol):
     """Each call is complete when it returns, and may come from any thread."""
 
     def fill(self, extents: Extents, progress: Progress = no_progress) -> None:
@@ -61,6 +64,8 @@ class Device(Protocol):
     def checksums(self, addresses: Numbers, sizes: Numbers) -> Digests:
         """The XXH3-128 of each range, computed where it lies."""
 
+
+class Device(Target, Protocol):
     def read(self, address: int, out: NDArray[np.uint8]) -> None:
         """Copy from this device's memory to the host."""
 

@@ -54,7 +54,7 @@ class HugePages:
     def __init__(self, descriptor: int, largest: int) -> None:
         self._descriptor = descriptor
         self._pages = Mapping(largest, descriptor, shared=True, writable=False) if is_on_tmpfs(descriptor) else None
-        self._lock, self._size = threading.Lock(), 0
+        self._lock, self._size = threading.Lock(), os.fstat(descriptor).st_size
         self._turns: dict[int, threading.Lock] = {}
         self._ready: set[int] = set()
 

@@ -80,7 +80,7 @@ class Mapping:
         return not _libc.madvise(self.address + offset, self.size - offset if size is None else size, advice)
 
     def populate(self, offset: int, size: int) -> bool:
-        return self.advise(_MADV_POPULATE_WRITE, offset, size)
+        return self.advise(_MADV_POPULATE_WRITE, offset, min(size, self.size - offset))
 
     def collapse(self, offset: int, size: int) -> bool:
         """Move a range to huge pages, where the kernel can."""

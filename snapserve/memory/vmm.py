@@ -11,13 +11,19 @@ _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIP
 
 class CudaArena:
     def __init__(
-        self, ordinal: int, current: Callable[[], AbstractContextManager[None]], size: int, descriptor: int | None
+        self,
+        ordinal: int,
+        current: Callable[[], AbstractContextManager[None]],
+        size: int,
+        descriptor: int | None,
+        for_cards: bool = False,
     ) -> None:
-        """Allocate an arena, or map the one behind `descriptor` read-only."""
+        """Allocate an arena, or map the one behind `descriptor` read-only. Only one made `for_cards` has a dma-buf."""
         self._current = current
         self._properties = cu.CUmemAllocationProp()
         self._properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._properties.requestedHandleTypes = _DESCRIPTOR
+        self._properties.allocFlags.gpuDirectRDMACapable = for_cards
         self._access = cu.CUmemAccessDesc()
         for location in (self._properties.location, self._access.location):
             location.type, location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, ordinal
@@ -47,6 +53,12 @@ class CudaArena:
     def share(self) -> int:
         with self._current():
             return int(call(cu.cuMemExportToShareableHandle, self._handle, _DESCRIPTOR, 0))
+
+    def dma_buf(self) -> int:
+        """A new descriptor with which an RDMA card can register the arena. The caller closes it."""
+        kind = cu.CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+        with self._current():
+            return int(call(cu.cuMemGetHandleForAddressRange, self.address, self._size, kind, 0))
 
     def remap(self, descriptor: int | None) -> None:
         with self._current():

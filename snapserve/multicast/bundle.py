@@ -1,10 +1,10 @@
 """The images that travel together, and the table of their chunks."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +13,7 @@ from snapserve.multicast.messages import Entry
 from snapserve.multicast.wire import Wire
 from snapserve.snapshot import engine, hub, manifest
 from snapserve.snapshot.image import Image
-from snapserve.snapshot.manifest import Manifest, Part
+from snapserve.snapshot.manifest import Manifest
 from snapserve.snapshot.store import Store, check_name
 from snapserve.snapshot.writer import ImageWriter
 from snapserve.units import MIB, format_size, some_of
@@ -53,6 +53,16 @@ class Bundle:
             raise InputError(f"No engine image of {self.entries[0].name} has {some_of(parts, 8)}.")
         return found
 
+    def to_announce(self, store: Store, parts: list[str] | None) -> dict[str, tuple[str, bytes]]:
+        """The id and manifest that `commit` will give each name. Whoever finds a source image finds the rest."""
+        manifests = {
+            entry.name: self._encoded(entry, wanted)
+            for entry, wanted in self.narrowed(parts)[::-1]
+            # An engine image that the store has is merged with the new one, under an id that is not known yet.
+            if wanted.header.kind != "engine" or not store.lookup(entry.name)
+        }
+        return {name: (manifest.image_id(encoded), encoded) for name, encoded in manifests.items()}
+
     def commit(self, writer: ImageWriter, store: Store, parts: list[str] | None) -> None:
         for entry, wanted in self.narrowed(parts):
             known = store.lookup(entry.name)
@@ -60,10 +70,12 @@ class Bundle:
             if known and known.image == entry.image and _opens(store, entry.image):
                 continue
             if wanted.header.kind == "engine":
-                engine.change(writer, store, entry.name, lambda old, new=wanted: _with_ranks_of(new, old))  # type: ignore[misc]
+                engine.change(writer, store, entry.name, functools.partial(engine.with_ranks_of, wanted))
             else:
-                encoded = next(member.encoded for member in self.members if member.entry is entry)
-                writer.commit(wanted, entry.name, entry.origin, encoded)
+                writer.commit(wanted, entry.name, entry.origin, self._encoded(entry, wanted))
+
+    def _encoded(self, entry: Entry, wanted: Manifest) -> bytes:
+        return wanted.encode() if wanted.header.kind == "engine" else self.members[self.entries.index(entry)].encoded
 
 
 class Table:
@@ -116,11 +128,9 @@ def from_store(store: Store, reference: str, with_engines: bool) -> Iterator[Bun
         # A path means nothing on another host, and there it must not be taken for the image's source.
         origin = next((n.origin for n in own if n.origin and hub.is_hub_id(n.origin)), None)
         members = [member_of(image, own[0].name if own else name, origin)]
-        for other in names if with_engines else []:
-            if other.name.startswith(engine.PREFIX) and not other.refused:
-                made = engine.open_named(store, other.name)
-                if made and held.enter_context(made).header.source == image.id:
-                    members.append(member_of(made, other.name))
+        for other, made in engine.made_from(image) if with_engines else ():
+            if not held.enter_context(made).arrival:
+                members.append(member_of(made, other))
         yield Bundle(members)
 
 
@@ -149,22 +159,10 @@ def from_wire(wire: Wire, entries: list[Entry]) -> Bundle:
 
 
 def _opens(store: Store, image: str) -> bool:
-    with contextlib.suppress(DamagedError, NotFoundError), Image(store, image):
-        return True
+    with contextlib.suppress(DamagedError, NotFoundError), Image(store, image) as opened:
+        return opened.arrival is None
     return False
 
 
 def _with_parts(whole: Manifest, names: list[str]) -> Manifest:
-    return _made_of(whole, [(whole, part) for part in whole.header.parts if part.name in names])
-
-
-def _with_ranks_of(new: Manifest, old: Manifest | None) -> Manifest:
-    """Ranks that this host already has stay."""
-    others = [(old, part) for part in old.header.parts if not new.part(part.name)] if old else []
-    parts = [(new, part) for part in new.header.parts] + others
-    return _made_of(new, sorted(parts, key=lambda pair: (len(pair[1].name), pair[1].name))) if others else new
-
-
-def _made_of(rest: Manifest, parts: list[tuple[Manifest, Part]]) -> Manifest:
-    rows = [*(owner.chunks(part).rows for owner, part in parts), rest.chunks(None).rows]
-    return Manifest(msgspec.structs.replace(rest.header, parts=[part for _, part in parts]), np.concatenate(rows))
+    return engine.made_of(whole, [(whole, part) for part in whole.header.parts if part.name in names])

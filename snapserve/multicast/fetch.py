@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,9 +18,11 @@ from snapserve.multicast.messages import Open, Progress, Route
 from snapserve.multicast.stock import Stock
 from snapserve.multicast.transport import AUTO, RDMA
 from snapserve.multicast.wire import Wire
+from snapserve.snapshot.arrivals import Board, Sender
+from snapserve.snapshot.store import Store
 from snapserve.snapshot.writer import ImageWriter
 
-_MOST_LANES = 8
+MOST_LANES = 8
 # Each lane delays every chunk by its share of the link, so there are more only where the CPU or latency is the limit.
 _RATE_FOR_A_LANE = 200e6
 _LOOK_SECONDS = 0.05
@@ -94,11 +96,16 @@ class Fetch:
             self._error = self._error or error
             self.lock.notify_all()
 
-    def run(self, writer: ImageWriter, on_progress: Callable[[], None] = lambda: None) -> None:
+    def announce(self, store: Store, images: Mapping[str, tuple[str, bytes]]) -> "contextlib.closing[Board]":
+        """Let this host's engines read the images as they arrive. Keep it up until they are committed."""
+        sender = Sender(next(iter(self._route.upstreams), []), self._transfer, self._images)
+        return contextlib.closing(Board(store, self._stock.table.rows["name"], images, sender))
+
+    def run(self, writer: ImageWriter, board: Board, on_progress: Callable[[], None] = lambda: None) -> None:
         """Returns when every chunk is verified and durable. On failure, those that arrived are kept."""
-        self._keeper, stop = keeper.Keeper(self._stock, writer), threading.Event()
+        self._keeper, stop = keeper.Keeper(self._stock, writer, board), threading.Event()
         writing = self._spawn(self._keeper.run)
-        checking = self._spawn(lambda: keeper.check_stored(self._stock, self._stored, self._on_damaged, stop))
+        checking = self._spawn(lambda: keeper.check_stored(self._stock, board, self._stored, self._on_damaged, stop))
         try:
             self._supervise(checking, on_progress)
         finally:
@@ -172,7 +179,7 @@ class Fetch:
     def _open_lanes(self, rate: float) -> None:
         for upstream in self.backlog.in_demand():
             addresses = [address for address in upstream if address not in self._failures]
-            wanted = min(1 + int(rate / _RATE_FOR_A_LANE), _MOST_LANES, core_count())
+            wanted = min(1 + int(rate / _RATE_FOR_A_LANE), MOST_LANES, core_count())
             wanted = max(wanted, len(addresses), len(cards.cards()) if self._transport == RDMA else 1)
             running = [lane.address for lane in self._lanes if lane.upstream == upstream and not lane.is_dropped]
             while len(running) < wanted:
@@ -186,7 +193,7 @@ class Fetch:
             trusted = dataclasses.replace(self._trust, needs_tls=self._trust.needs_tls or route.tls)
             with trust.connect(lane.address, trusted) as wire:
                 lane.wire = wire
-                request = Open(self._transfer, self._images, next(self._numbers), rdma=False)
+                request = Open(self._transfer, self._images, next(self._numbers))
                 transport, reason = lanes.agree_as_receiver(wire, stock, request, route.transport)
                 with self.lock:
                     self._transport = transport.name

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from snapserve.memory.threads import core_count, share_out
 from snapserve.multicast.stock import Stock
+from snapserve.snapshot.arrivals import Board
 from snapserve.snapshot.image import aligned_buffer
 from snapserve.snapshot.manifest import CHUNK
 from snapserve.snapshot.writer import ImageWriter
@@ -15,7 +16,9 @@ _DURABLE_SECONDS = 5  # What a crash loses, where that does not make more than _
 _MOST_PACKS = 64
 
 
-def check_stored(stock: Stock, stored: list[int], on_damaged: Callable[[int], None], stop: threading.Event) -> None:
+def check_stored(
+    stock: Stock, board: Board, stored: list[int], on_damaged: Callable[[int], None], stop: threading.Event
+) -> None:
     """A stored chunk is shared with a new image only once its BLAKE3 has been checked."""
 
     def work(numbers: Iterator[int]) -> None:
@@ -23,9 +26,10 @@ def check_stored(stock: Stock, stored: list[int], on_damaged: Callable[[int], No
         for chunk in (stored[number] for number in numbers):
             if stop.is_set():
                 return
-            if not (
-                stock.read(chunk, buffer.ctypes.data) and stock.is_right(chunk, buffer[: stock.table.sizes[chunk]].data)
-            ):
+            place, data = stock.place(chunk), buffer[: stock.table.sizes[chunk]].data
+            if stock.read(chunk, buffer.ctypes.data) and stock.is_right(chunk, data):
+                board.put(chunk, *place)
+            else:
                 stock.note_place(chunk, -1, 0)
                 on_damaged(chunk)
 
@@ -35,11 +39,12 @@ def check_stored(stock: Stock, stored: list[int], on_damaged: Callable[[int], No
 class Keeper:
     """Writes behind the relay. A chunk keeps its slot until it is on disk, so a slow disk fills the ring first."""
 
-    def __init__(self, stock: Stock, writer: ImageWriter) -> None:
-        self._stock, self._writer = stock, writer
+    def __init__(self, stock: Stock, writer: ImageWriter, board: Board) -> None:
+        self._stock, self._writer, self._board = stock, writer, board
         self._arrivals: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
 
     def keep(self, chunk: int, slot: int) -> None:
+        self._board.put(chunk, self._stock.ring, slot * CHUNK)
         self._arrivals.put((chunk, slot))
 
     def end(self) -> None:
@@ -54,6 +59,7 @@ class Keeper:
 
             def written(descriptor: int, offset: int, chunk: int = chunk, slot: int = slot) -> None:
                 stock.note_place(chunk, descriptor, offset)
+                self._board.put(chunk, descriptor, offset)
                 stock.release(slot)
 
             self._writer.put(stock.table.digest(chunk), data := stock.bytes_in(slot, chunk), written)

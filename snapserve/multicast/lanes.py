@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
 
+import msgspec
+
 from snapserve.errors import InputError
 from snapserve.multicast import cards
 from snapserve.multicast.cards import NoRdma
@@ -106,7 +108,7 @@ def agree_as_receiver(wire: Wire, stock: Stock, request: Open, wish: str) -> tup
             cards.cards(), cards.depth()
     except NoRdma as error:
         reason = str(error)
-    wire.send(Open(request.transfer, request.images, request.lane, rdma=wish != TCP and not reason))
+    wire.send(msgspec.structs.replace(request, rdma=wish != TCP and not reason))
     answer = wire.receive((Endpoint, Opened), PATIENCE_SECONDS / 4)
     with contextlib.ExitStack() as undo:
         try:

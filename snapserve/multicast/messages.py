@@ -78,7 +78,6 @@ class Prepared(_Tagged, frozen=True):
     rack: str
     rate: Annotated[float, msgspec.Meta(gt=0)]
     busy: bool
-    size: Count
     missing: Count
 
 
@@ -116,7 +115,7 @@ class Open(_Tagged, frozen=True):
     transfer: str
     images: ImageIds
     lane: Word
-    rdma: bool
+    rdma: bool = False
 
 
 class Endpoint(_Tagged, frozen=True):

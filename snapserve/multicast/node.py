@@ -198,11 +198,12 @@ class Node:
 
         def work() -> None:
             writer = stock.closing.enter_context(ImageWriter(self._store))
-            fetch.run(writer)
-            found.commit(writer, self._store, request.parts)
+            with fetch.announce(self._store, found.to_announce(self._store, request.parts)) as board:
+                fetch.run(writer, board)
+                found.commit(writer, self._store, request.parts)
 
         try:
-            wire.send(Prepared(others, self._rack, rate, busy, int(stock.table.sizes.sum()), fetch.progress().missing))
+            wire.send(Prepared(others, self._rack, rate, busy, fetch.progress().missing))
             if isinstance(route := wire.receive((Route, Cancel), _PLANNING_SECONDS), Route):
                 fetch.route(route)
                 self._jobs[request.transfer] = job = Job(found.entries[0].name, fetch, work)

@@ -2,8 +2,9 @@
 
 import contextlib
 import secrets
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from snapserve.errors import NotFoundError, SnapserveError
@@ -55,7 +56,8 @@ def pull(
     """With `parts`, only those ranks of the engine images."""
     started, outcome = time.monotonic(), Outcome("this host")
     wanted = [manifest for _, manifest in offer.bundle.narrowed(parts)]
-    with fetched(store, offer, wanted, outcome, transport, on_change) as writer:
+    announced = offer.bundle.to_announce(store, parts)
+    with fetched(store, offer, wanted, announced, outcome, transport, on_change) as writer:
         offer.bundle.commit(writer, store, parts)
     outcome.seconds = time.monotonic() - started
     return outcome
@@ -66,6 +68,7 @@ def fetched(
     store: Store,
     offer: Offer,
     manifests: list[Manifest],
+    announced: Mapping[str, tuple[str, bytes]],
     outcome: Outcome,
     transport: str = AUTO,
     on_change: Callable[[Outcome], None] = lambda _: None,
@@ -81,6 +84,53 @@ def fetched(
             outcome.update(fetch.progress())
             on_change(outcome)
 
-        fetch.run(writer, report)
-        report()
-        yield writer
+        with fetch.announce(store, announced) as board:
+            fetch.run(writer, board, report)
+            report()
+            yield writer
+
+
+class Pulling:
+    """A pull in a thread of its own. Once this is made, its images can be opened, and read as they arrive."""
+
+    def __init__(
+        self,
+        store: Store,
+        offer: Offer,
+        parts: list[str] | None = None,
+        on_change: Callable[[Outcome], None] = lambda _: None,
+        on_end: Callable[[Outcome | Exception], None] = lambda _: None,
+    ) -> None:
+        self.error: Exception | None = None
+        self._cancelled, begun = False, threading.Event()
+
+        def changed(outcome: Outcome) -> None:
+            begun.set()
+            if self._cancelled:
+                raise SnapserveError("The pull was cancelled.")
+            on_change(outcome)
+
+        def run() -> None:
+            try:
+                on_end(pull(store, offer, parts, on_change=changed))
+            except Exception as error:
+                self.error = error
+                on_end(error)
+            finally:
+                begun.set()
+
+        self._thread = threading.Thread(target=run, name="snapserve-pull", daemon=False)
+        self._thread.start()
+        begun.wait()
+        if self.error:
+            raise self.error
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """True once it has ended, with or without an `error`."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def cancel(self) -> None:
+        """What has arrived is kept."""
+        self._cancelled = True
+        self.wait()

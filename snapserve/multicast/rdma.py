@@ -92,7 +92,8 @@ class Rdma:
         if card.longest_read < CHUNK:
             raise NoRdma(f"{card.name} cannot read a whole chunk at once")
         self._lent: deque[int] = deque()
-        self._reading: deque[int] = deque()
+        self._reading: deque[int | None] = deque()
+        self._on_gpu: Any = None
         v = verbs()
         with self._as(NoRdma), contextlib.ExitStack() as undo:
             self._domain = _domain(stock, card)
@@ -165,8 +166,6 @@ class Rdma:
             self._stock.release(self._lent.popleft())
 
     def begin(self, have: Have, slot: int, chunk: int) -> bool:
-        if have.place is None:
-            raise PeerError(f"{self._wire.peer} did not say where a chunk lies.")
         with self._as(PeerError):
             region = self._domain.pin(address := self._stock.address(slot))
         if region is not None:
@@ -174,12 +173,25 @@ class Rdma:
             self._post(address, int(self._stock.table.sizes[chunk]), region.lkey, have.place)
         return region is not None
 
+    def aim_at(self, dma_buf: int, size: int) -> None:
+        """Register GPU memory, which the peer can neither read nor write."""
+        v = verbs()
+        with self._as(PeerError):
+            self._on_gpu = v.mr.DmaBufMR(self._domain.protection, size, v.IBV_ACCESS_LOCAL_WRITE, dmabuf=dma_buf)
+
+    def begin_on_gpu(self, have: Have, offset: int, size: int) -> None:
+        self._reading.append(None)
+        self._post(self._on_gpu.offset + offset, size, self._on_gpu.lkey, have.place)
+
     def finish(self) -> None:
         self._wait()
-        self._domain.unpin(self._reading.popleft())
+        if (address := self._reading.popleft()) is not None:
+            self._domain.unpin(address)
         self._wire.send(Got())
 
-    def _post(self, address: int, size: int, key: int, place: tuple[int, int]) -> None:
+    def _post(self, address: int, size: int, key: int, place: tuple[int, int] | None) -> None:
+        if place is None:
+            raise PeerError(f"{self._wire.peer} did not say where a chunk lies.")
         v = verbs()
         # pyverbs frees neither of these unless they are closed. The card has its own copy once they are posted.
         with (
@@ -206,4 +218,7 @@ class Rdma:
         while self._lent:
             self.on_got(Got())
         while self._reading:
-            self._domain.unpin(self._reading.pop())
+            if (address := self._reading.pop()) is not None:
+                self._domain.unpin(address)
+        if self._on_gpu:
+            self._on_gpu.close()

@@ -10,9 +10,10 @@ import msgspec
 from snapserve import settings
 from snapserve.errors import NotFoundError, SnapserveError
 from snapserve.multicast import pull
-from snapserve.multicast.pull import Offer
+from snapserve.multicast.pull import Offer, Pulling
 from snapserve.multicast.push import Outcome
 from snapserve.multicast.trust import Trust
+from snapserve.snapshot import arrivals
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import Manifest
 from snapserve.snapshot.store import Store
@@ -36,25 +37,39 @@ def offer(reference: str, with_engines: bool = False) -> Offer | None:
     return None
 
 
-def fetch_model(store: Store, reference: str, on_change: Callable[[Outcome], None]) -> str | None:
-    """The id of the source image that the nodes know by this name, once it and its engine images are stored."""
+def fetch_model(
+    store: Store, reference: str, on_change: Callable[[Outcome], None]
+) -> tuple[str, Pulling | None] | None:
+    """The id of the source image that the nodes know by this name, and the pull if it or its engine images need one."""
     found = offer(reference, with_engines=True)
     if found is None or found.bundle.members[0].manifest.header.kind == "engine":
         return None
-    if (
-        not all(store.lookup(entry.name) for entry in found.bundle.entries)
-        or found.bundle.images[0] not in store.image_ids()
-    ):
-        pull.pull(store, found, on_change=on_change)
-    return found.bundle.images[0]
+    image, coming = found.bundle.images[0], arrivals.names(store)
+    has_names = all(entry.name in coming or store.lookup(entry.name) for entry in found.bundle.entries)
+    is_here = has_names and image in (*coming.values(), *store.image_ids())
+    return image, None if is_here else Pulling(store, found, on_change=on_change)
 
 
-def fetch_part(store: Store, name: str, part: str) -> None:
-    """Store one rank of the engine image of this name, if a node has it."""
+def fetch_part(store: Store, name: str, part: str, early: bool) -> Image | None:
+    """Store one rank of the engine image of this name, if a node has it. If `early`, return it while it arrives."""
     found = offer(name)
-    if found and found.bundle.members[0].manifest.part(part):
-        outcome = pull.pull(store, found, [part])
-        logger.info("Fetched %s of %s: %s from %s.", part, name, format_size(outcome.received), outcome.upstream)
+    if not (found and found.bundle.members[0].manifest.part(part)):
+        return None
+
+    def say(end: Outcome | Exception) -> None:
+        if isinstance(end, Exception):
+            logger.warning("Fetching %s failed: %s", name, end)
+        else:
+            logger.info("Fetched %s of %s: %s from %s.", part, name, format_size(end.received), end.upstream)
+
+    announced = found.bundle.to_announce(store, [part])
+    with contextlib.suppress(SnapserveError):
+        pulling = Pulling(store, found, [part], on_end=say)
+        if early and name in announced:
+            with contextlib.suppress(NotFoundError):
+                return Image(store, announced[name][0])
+        pulling.wait()
+    return None
 
 
 def outline_of(store: Store, found: Offer) -> Image:
@@ -68,5 +83,5 @@ def fetch_view(store: Store, reference: str) -> Path | None:
         return None
     whole = found.bundle.members[0].manifest
     files = Manifest(msgspec.structs.replace(whole.header, parts=[]), whole.chunks(None).rows)
-    with pull.fetched(store, found, [files], Outcome("this host")):
+    with pull.fetched(store, found, [files], {}, Outcome("this host")):
         return write_view(outline_of(store, found))

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from blake3 import blake3
 
-from snapserve.memory.files import DataFile
+from snapserve.memory.files import DataFile, HugePages
 from snapserve.memory.pages import Mapping, view
 from snapserve.multicast.bundle import Table
 from snapserve.snapshot import leases
@@ -34,7 +34,13 @@ class Stock:
         """While this is set, a chunk that is not here is waited for."""
         self.closing = contextlib.ExitStack()
         self._slots = max(min(budget // CHUNK, len(table)), FEWEST_SLOTS)
-        self._memory = self.closing.enter_context(contextlib.closing(Mapping(self._slots * CHUNK)))
+        self.ring = os.memfd_create("snapserve-ring")
+        """A file, so that other processes can read a chunk before the disk has it."""
+        self.closing.callback(os.close, self.ring)
+        os.ftruncate(self.ring, self._slots * CHUNK)
+        self._pages = self.closing.enter_context(contextlib.closing(HugePages(self.ring, self._slots * CHUNK)))
+        self._memory = Mapping(self._slots * CHUNK, self.ring, shared=True)
+        self.closing.callback(self._memory.close)
         self._changed = threading.Condition()
         self._users: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -67,14 +73,16 @@ class Stock:
             if not self._changed.wait_for(lambda: self._idle or len(self._users) < self._slots, seconds):
                 return None
             # A few chunks stay for the next host. Beyond that the ring grows only while the disk is behind.
-            if len(self._idle) < _KEPT and len(self._users) < self._slots:
-                self._users.append(1)
-                return len(self._users) - 1
-            slot, _ = self._idle.popitem(last=False)
-            self._users[slot] = 1
-            if (chunk := self._chunk_in.pop(slot, None)) is not None and self._slot_of.get(chunk) == slot:
-                del self._slot_of[chunk]
-            return slot
+            if len(self._idle) >= _KEPT or len(self._users) == self._slots:
+                slot, _ = self._idle.popitem(last=False)
+                self._users[slot] = 1
+                if (chunk := self._chunk_in.pop(slot, None)) is not None and self._slot_of.get(chunk) == slot:
+                    del self._slot_of[chunk]
+                return slot
+            slot = len(self._users)
+            self._users.append(1)
+        self._pages.prepare(slot * CHUNK, CHUNK)
+        return slot
 
     def release(self, slot: int) -> None:
         with self._changed:
@@ -100,28 +108,28 @@ class Stock:
         if (slot := self.vacant(seconds)) is None:
             return None
         if self.read(chunk, self.address(slot)):
-            self.offer(chunk, slot)
-            return slot
+            if xxhash.xxh3_128_digest(self.bytes_in(slot, chunk)) == self.table.checksum(chunk):
+                self.offer(chunk, slot)
+                return slot
+            self.note_place(chunk, -1, 0)
         self.release(slot)
         return None
 
+    def place(self, chunk: int) -> tuple[int, int]:
+        """The descriptor of its pack, or -1, and its offset there."""
+        return int(self._descriptor[chunk]), int(self._offset[chunk])
+
     def read(self, chunk: int, address: int) -> bool:
-        """From the disk. A chunk that fails its checksum counts as missing from then on."""
-        descriptor, offset, size = (int(column[chunk]) for column in (self._descriptor, self._offset, self.table.sizes))
-        if descriptor < 0:
-            return False
+        """From the disk, unverified. False if it is not there."""
+        (descriptor, offset), size = self.place(chunk), int(self.table.sizes[chunk])
         if file := self._files.get(descriptor):
             file.read(offset, address, size)
-        else:
+        elif descriptor >= 0:
             os.preadv(descriptor, [view(address, size)], offset)
-        if xxhash.xxh3_128_digest(view(address, size)) == self.table.checksum(chunk):
-            return True
-        self.note_place(chunk, -1, 0)
-        return False
+        return descriptor >= 0
 
     def is_right(self, chunk: int, data: memoryview) -> bool:
-        table = self.table
-        return xxhash.xxh3_128_digest(data) == table.checksum(chunk) and blake3(data).digest() == table.digest(chunk)
+        return blake3(data).digest() == self.table.digest(chunk)
 
     def offer(self, chunk: int, slot: int) -> None:
         """Let others borrow a slot whose bytes have been verified."""

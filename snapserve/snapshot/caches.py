@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from snapserve.errors import NotFoundError
 from snapserve.snapshot import engine
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import File, Manifest
@@ -31,24 +30,21 @@ def save(store: Store, name: str, folder: Path) -> None:
             files.append(File(path, len(data), ROLE))
             rows.append(writer.add_bytes(data))
 
-        def with_caches(old: Manifest | None) -> Manifest:
-            if old is None:
-                raise NotFoundError(f"The engine image {name} was removed while it was being built. Try again.")
+        def with_caches(old: Manifest) -> Manifest:
             stays = np.array([not _is_in(file, folder) for file in old.header.files], bool)
             chunks = old.chunks(None)
             kept = [old.rows[: len(old.rows) - len(chunks.rows)], chunks.rows[stays[chunks.blob]]]
             listed = [file for file in old.header.files if not _is_in(file, folder)] + files
             return Manifest(msgspec.structs.replace(old.header, files=listed), np.concatenate(kept + rows))
 
-        engine.change(writer, store, name, with_caches)
+        engine.amend(writer, store, name, with_caches)
 
 
 def unpack(source: Image, folder: Path, last: str) -> None:
     """Fill a folder from the engine image of `source` that has one of its name. The file `last` is written last."""
-    for name in source.store.names():
-        image = engine.open_named(source.store, name.name) if name.name.startswith(engine.PREFIX) else None
-        with image or contextlib.nullcontext():
-            if image and image.header.source == source.id and any(_is_in(f, folder) for f in image.header.files):
+    for _, image in engine.made_from(source):
+        with image:
+            if any(_is_in(file, folder) for file in image.header.files):
                 return _write(image, folder, last)
     return None
 

@@ -1,14 +1,14 @@
 """Engine images: found by key, and put together one rank at a time."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 import numpy as np
 from blake3 import blake3
 
 from snapserve.errors import DamagedError, NotFoundError
-from snapserve.snapshot import removal
+from snapserve.snapshot import arrivals, removal
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import MAIN, Canary, Header, Manifest, Part
 from snapserve.snapshot.store import Store
@@ -43,6 +43,27 @@ def open_named(store: Store, name: str) -> Image | None:
     return None
 
 
+def open_usable(store: Store, name: str) -> Image | None:
+    """As `open_named`, for an engine: the image may still be arriving, and one that was set aside is None."""
+    arriving, record = arrivals.names(store).get(name), store.lookup(name)
+    if record:
+        return None if record.refused else open_named(store, name)
+    with contextlib.suppress(NotFoundError):
+        return Image(store, arriving) if arriving else None
+    return None
+
+
+def made_from(source: Image) -> Iterator[tuple[str, Image]]:
+    """The usable engine images of a source image, by name. The caller closes each."""
+    store = source.store
+    for name in sorted({*arrivals.names(store), *(record.name for record in store.names())}):
+        if name.startswith(PREFIX) and (image := open_usable(store, name)):
+            if image.header.source == source.id:
+                yield name, image
+            else:
+                image.close()
+
+
 def explain_miss(store: Store, key: Key) -> str:
     """Name the fields in which the nearest stored key differs."""
     keys = [header.key for header in removal.headers(store).values() if header.kind == "engine"]
@@ -62,41 +83,57 @@ def _short(value: str) -> str:
 
 def add_part(writer: ImageWriter, source: Image, key: Key, part: Part, rows: np.ndarray) -> None:
     """Put one rank's part into the image for this key. Ranks need not wait for each other."""
+    header = Header("engine", [part], source.header.files, source.header.layout, source=source.id, key=dict(key))
+    with_files = np.concatenate([rows, source.manifest.chunks(None).rows])
 
     def merged(old: Manifest | None) -> Manifest:
-        parts = {other.name: (other, old.chunks(other).rows) for other in old.header.parts} if old else {}
-        before = parts.get(part.name)
-        unchanged = before is not None and before[0] == part and before[1].tobytes() == rows.tobytes()
-        parts[part.name] = part, rows
-        ordered = [parts[name] for name in sorted(parts, key=lambda name: (len(name), name))]
-        header = Header(
-            kind="engine",
-            parts=[part for part, _ in ordered],
-            files=source.header.files,
-            layout=source.header.layout,
-            source=source.id,
-            key=dict(key),
-            canary=old.header.canary if old and unchanged else None,
-        )
-        return Manifest(header, np.concatenate([*(rows for _, rows in ordered), source.manifest.chunks(None).rows]))
+        same = old and old.part(part.name) == part and old.chunks(part).rows.tobytes() == rows.tobytes()
+        canary = old.header.canary if old and same else None
+        return with_ranks_of(Manifest(msgspec.structs.replace(header, canary=canary), with_files), old)
 
     writer.flush()
+    for reference in (source.id, name_for(key)):
+        arrivals.wait_for(source.store, reference)
     change(writer, source.store, name_for(key), merged)
 
 
+def with_ranks_of(new: Manifest, old: Manifest | None) -> Manifest:
+    """`new`, and the parts that only `old` has."""
+    others = [(old, part) for part in old.header.parts if not new.part(part.name)] if old else []
+    parts = [(new, part) for part in new.header.parts] + others
+    return made_of(new, sorted(parts, key=lambda pair: (len(pair[1].name), pair[1].name))) if others else new
+
+
+def made_of(rest: Manifest, parts: list[tuple[Manifest, Part]]) -> Manifest:
+    """`rest` with these parts, each from its own manifest."""
+    rows = [*(owner.chunks(part).rows for owner, part in parts), rest.chunks(None).rows]
+    return Manifest(msgspec.structs.replace(rest.header, parts=[part for _, part in parts]), np.concatenate(rows))
+
+
 def set_canary(store: Store, name: str, canary: Canary) -> None:
-    def with_canary(old: Manifest | None) -> Manifest:
-        if old is None:
-            raise NotFoundError(f"The engine image {name} was removed while it was being built. Try again.")
+    def with_canary(old: Manifest) -> Manifest:
         return Manifest(msgspec.structs.replace(old.header, canary=old.header.canary or canary), old.rows)
 
     with ImageWriter(store) as writer:
-        change(writer, store, name, with_canary)
+        amend(writer, store, name, with_canary)
+
+
+def amend(writer: ImageWriter, store: Store, name: str, changed: Callable[[Manifest], Manifest]) -> None:
+    """As `change`, for an image that must exist."""
+
+    def if_there(old: Manifest | None) -> Manifest:
+        if old is None:
+            raise NotFoundError(f"The engine image {name} was removed while it was being built. Try again.")
+        return changed(old)
+
+    arrivals.wait_for(store, name)
+    change(writer, store, name, if_there)
 
 
 def refuse(image: Image, reason: str) -> None:
     """Keep engines from restoring this image, or writing it again, until the user removes it."""
     name = name_for(image.header.key)
+    arrivals.wait_for(image.store, name)
     with image.store.lock("engine", name):
         if record := image.store.lookup(name):
             image.store.set_name(name, record.image, refused=reason)

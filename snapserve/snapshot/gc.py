@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import os
+import shutil
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,13 +14,14 @@ from numpy.typing import NDArray
 from snapserve.errors import DamagedError
 from snapserve.memory.device import Digests, Progress, no_progress
 from snapserve.memory.pages import PAGE
-from snapserve.snapshot import leases, memos, packs, removal
+from snapserve.snapshot import arrivals, leases, memos, packs, removal
 from snapserve.snapshot.image import read_manifest
 from snapserve.snapshot.manifest import CHUNK_NAME
 from snapserve.snapshot.store import Store
 from snapserve.units import some_of
 
 _WORTH_REWRITING = 0.1  # The share of a pack that must be unused before the rest is copied out.
+_START_SECONDS = 86400  # An engine may be starting from a newer view, and have fetched nothing else yet.
 
 
 @dataclass
@@ -71,7 +74,17 @@ def collect(store: Store, dry_run: bool = False, progress: Progress = no_progres
                         path.unlink()
         if not dry_run:
             memos.forget_outdated(store)
+            _sweep_views(store)
     return result
+
+
+def _sweep_views(store: Store) -> None:
+    """Those of images that other hosts hold, once no engine image here was made from them."""
+    kept = {*store.image_ids(), *arrivals.names(store).values()}
+    kept |= {header.source for header in removal.headers(store).values() if header.source}
+    for view in store.views.glob("*"):
+        if view.name.partition(".")[0] not in kept and time.time() - view.stat().st_mtime > _START_SECONDS:
+            shutil.rmtree(view, ignore_errors=True)
 
 
 def _is_leased(path: Path) -> bool:

@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -10,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snapserve.errors import DamagedError, NotFoundError
-from snapserve.memory.device import Device, Extents, Numbers, Progress, no_progress
+from snapserve.memory.device import Extents, Numbers, Progress, Readable, Target, no_progress
 from snapserve.memory.files import DataFile
 from snapserve.memory.host import HOST
 from snapserve.memory.pages import PAGE
-from snapserve.snapshot import leases, manifest
-from snapserve.snapshot.manifest import Chunks, Manifest, Part
+from snapserve.snapshot import arrivals, leases, manifest
+from snapserve.snapshot.manifest import CHUNK, Chunks, Manifest, Part
 from snapserve.snapshot.packs import ChunkIndex, list_packs
 from snapserve.snapshot.store import Store
 from snapserve.units import some_of
@@ -40,11 +41,17 @@ def aligned_buffer(size: int) -> NDArray[np.uint8]:
 
 
 class Image:
-    """While it is open, neither `rm` nor `gc` takes anything that it needs."""
+    """While it is open, neither `rm` nor `gc` takes anything that it needs. It may still be arriving."""
 
-    def __init__(self, store: Store, image: str) -> None:
-        self.store, self.id = store, image
+    def __init__(self, store: Store, image: str, unwanted: threading.Event | None = None) -> None:
+        """Once `unwanted` is set, a read that waits for chunks to arrive gives up."""
+        self.store, self.id, self._unwanted = store, image, unwanted or threading.Event()
         file = leases.lease(store.images / image)
+        self._arrival = None if file else arrivals.of_image(store, image)
+        if self._arrival:
+            file = leases.lease(self._arrival.manifest(image))
+        # It may have been stored meanwhile.
+        file = file or leases.lease(store.images / image)
         if file is None:
             raise NotFoundError(f"Image {image[:12]} is not in the store {store.root}. Snapshot the model again.")
         self._lease = file
@@ -64,7 +71,7 @@ class Image:
         """An image whose manifest came from elsewhere. Only those of its chunks that the store has can be read."""
         self = cls.__new__(cls)
         self.store, self.id, self.manifest, self.header = store, image, described, described.header
-        self._lease = io.BytesIO()
+        self._lease, self._arrival = io.BytesIO(), None
         return self
 
     def __enter__(self) -> Self:
@@ -76,10 +83,20 @@ class Image:
     def close(self) -> None:
         self._lease.close()
 
+    @property
+    def arrival(self) -> arrivals.Arrival | None:
+        """Set until it is stored."""
+        return None if (self.store.images / self.id).exists() else self._arrival
+
     @contextlib.contextmanager
     def reader(self, part: Part | None) -> Iterator["Reader"]:
         """Open the packs of one part, or with None those of the files."""
         chunks = self.manifest.chunks(part)
+        if arrival := self.arrival:
+            numbers = np.arange(len(chunks.rows))
+            with contextlib.closing(arrivals.ArrivingChunks(arrival, chunks.rows["name"], self._unwanted)) as coming:
+                yield Reader(self, part, chunks, [coming], 0 * numbers, CHUNK * numbers)
+            return
         for attempt in range(1, _ATTEMPTS + 1):
             with contextlib.ExitStack() as held:
                 index = ChunkIndex(list_packs(self.store), chunks.rows["name"])
@@ -96,17 +113,17 @@ class Image:
                     yield Reader(self, part, chunks, files, slot[pack], offset)
                     return
 
-    def load(self, part: Part, device: Device, addresses: Numbers, progress: Progress = no_progress) -> None:
+    def load(self, part: Part, device: Target, addresses: Numbers, progress: Progress = no_progress) -> None:
         """Put each blob of a part at its address in one allocation, and verify it there."""
         with self.reader(part) as reader:
             reader.fill(device, slice(None), addresses[reader.chunks.blob] + reader.chunks.offset, progress)
 
-    def check(self, part: Part, device: Device, addresses: Numbers) -> None:
+    def check(self, part: Part, device: Target, addresses: Numbers) -> None:
         """Verify blobs that are already in memory."""
         chunks = self.manifest.chunks(part)
         self.check_chunks(part, chunks, device, addresses[chunks.blob] + chunks.offset)
 
-    def check_chunks(self, part: Part | None, chunks: Chunks, device: Device, addresses: Numbers) -> None:
+    def check_chunks(self, part: Part | None, chunks: Chunks, device: Target, addresses: Numbers) -> None:
         wrong = device.checksums(addresses, chunks.size) != chunks.rows["checksum"]
         if wrong.any():
             raise self.damage(part, chunks.blob[wrong], "does not match its hash")
@@ -128,14 +145,14 @@ class Image:
 
 class Reader:
     def __init__(
-        self, image: Image, part: Part | None, chunks: Chunks, files: list[DataFile], file: Numbers, offset: Numbers
+        self, image: Image, part: Part | None, chunks: Chunks, files: Sequence[Readable], file: Numbers, offset: Numbers
     ) -> None:
         self._image, self._part, self.chunks = image, part, chunks
         self._files, self._file, self._offset = files, file, offset
 
     def fill(
         self,
-        device: Device,
+        device: Target,
         which: np.ndarray | slice,
         addresses: Numbers,
         progress: Progress = no_progress,

@@ -4,6 +4,7 @@ A lease is a shared `flock` on the file it protects. The kernel ends it when its
 read-only store, and whoever deletes a file must first hold its exclusive lock.
 """
 
+import contextlib
 import fcntl
 import os
 import uuid
@@ -40,11 +41,15 @@ def _locked(path: Path, mode: str, lock: int) -> BinaryIO | None:
 class Draft:
     """A new file in the scratch folder, leased from birth. Closing an unpublished draft deletes it."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, same_as: Path | None = None) -> None:
+        """With `same_as` it is another name for that file, if it can be, so that leases on that one hold for it."""
         file = None
         while file is None:
             self._path = scratch / uuid.uuid4().hex
-            self._path.touch(exist_ok=False)
+            if same_as:
+                with contextlib.suppress(OSError):
+                    os.link(same_as, self._path)
+            self._path.touch()
             file = _locked(self._path, "r+b", fcntl.LOCK_SH)
         self.file = file
 
@@ -54,8 +59,12 @@ class Draft:
     def publish(self, path: Path) -> None:
         """Move it into place, durably. The lease lasts until `close`."""
         os.fsync(self.file.fileno())
-        os.replace(self._path, path)
+        self.move(path)
         sync_folder(path.parent)
+
+    def move(self, path: Path) -> None:
+        """As `publish`, for what need not outlast a power cut."""
+        os.replace(self._path, path)
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)

@@ -44,7 +44,7 @@ class Store:
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
         self.root = Path(root).expanduser().absolute() if root is not None else settings.home()
         self.packs, self.images, self.scratch = self.root / "packs", self.root / "images", self.root / "scratch"
-        self.views, self.memos = self.root / "views", self.root / "memos"
+        self.views, self.memos, self.arrivals = self.root / "views", self.root / "memos", self.root / "arrivals"
         self._names, self._locks, self._format = self.root / "names", self.root / "locks", self.root / "format"
         try:
             version = msgspec.json.decode(self._format.read_bytes(), type=_Format).snapserve_store
@@ -63,7 +63,8 @@ class Store:
 
     def create(self) -> None:
         """Make the store ready for writing."""
-        folders = (self.packs, self.images, self.scratch, self.views, self.memos, self._names, self._locks)
+        folders = [self.packs, self.images, self.scratch, self.views, self.memos, self.arrivals]
+        folders += [self._names, self._locks]
         # gc deletes from these folders, so they must never be someone else's. A racing creator writes `format` first.
         taken = next((folder for folder in folders if any(folder.glob("*")) and folder != self.scratch), None)
         taken = taken or next(

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from snapserve.memory.device import Digests, Progress, no_progress
 from snapserve.memory.threads import core_count
-from snapserve.snapshot import leases, packs
+from snapserve.snapshot import arrivals, leases, packs
 from snapserve.snapshot.manifest import CHUNK, CHUNK_NAME, CHUNK_ROW, Manifest, image_id
 from snapserve.snapshot.store import Store
 
@@ -100,7 +100,8 @@ class ImageWriter:
         with self._store.lock("manifest", image):
             file = leases.lease(path)
             if file is None or self._held.enter_context(file).read() != encoded:
-                draft = leases.Draft(self._store.scratch)
+                arrival = arrivals.of_image(self._store, image)
+                draft = leases.Draft(self._store.scratch, arrival.manifest(image) if arrival else None)
                 self._held.callback(draft.close)
                 draft.write(0, encoded)
                 draft.publish(path)
@@ -122,6 +123,7 @@ class ImageWriter:
             return
         self._seen.add(name)
         (pack,), (offset,) = self._index.find(np.frombuffer(name, CHUNK_NAME))
+        write: Callable[[int, memoryview], None]
         if file := self._lease(int(pack)):
             write, descriptor = functools.partial(_compare_or_repair, file), file.fileno()
         else:
@@ -130,7 +132,7 @@ class ImageWriter:
             if self._pack is None:
                 self._pack = packs.NewPack(self._store)
                 self._held.callback(self._pack.close)
-            write, descriptor = functools.partial(self._pack.write), self._pack.descriptor
+            write, descriptor = self._pack.write, self._pack.descriptor
             offset = self._pack.reserve(name, len(data))
             self.bytes_added += len(data)
 

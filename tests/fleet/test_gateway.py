@@ -142,6 +142,13 @@ def test_a_stored_response_is_found_on_whichever_replica_has_it(through_gateway)
         for _ in range(3):
             assert (await client.get("/v1/responses/resp_1")).status == 200
             assert (await client.post("/v1/responses", json={"previous_response_id": "resp_1"})).status == 200
+        replicas, deployment.serving, deployment.expects_replicas = deployment.serving, [], True
+        asking = asyncio.ensure_future(client.post("/v1/responses", json={"previous_response_id": "resp_1"}))
+        while not deployment.line.waiting:
+            await asyncio.sleep(0.01)
+        deployment.serving = replicas
+        deployment.line.advance()
+        assert (await asking).status == 200
 
     through_gateway([without, echo, without], use)
 
@@ -169,9 +176,10 @@ def test_websockets_pass_both_ways(through_gateway):
         return socket
 
     async def use(client, deployment):
-        async with client.ws_connect("/v1/realtime?model=m") as socket:
-            await socket.send_str("hello")
-            assert await socket.receive_str() == "HELLO"
+        for route in ("/v1/realtime?model=m", "/ping"):  # The second does not go through the queue.
+            async with client.ws_connect(route) as socket:
+                await socket.send_str("hello")
+                assert await socket.receive_str() == "HELLO"
 
     through_gateway([shouting], use)
 

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import snapserve
-from snapserve.fleet.arenas import PinnedCopies
+from snapserve.fleet.pinned import PinnedCopies
 from snapserve.memory.pages import view
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.packs import list_packs
@@ -25,7 +25,7 @@ def fill(store, tmp_path):
             (part,), device = image.header.parts, cuda_device(0)
             offsets, size = part.layout()
             with contextlib.closing(device.create_arena(size)) as arena:
-                route = copies.fill(image, part, device, arena.address)
+                route = copies.fill(image, part, image.manifest.digest(part), device, arena.address)
                 image.check(part, device, arena.address + offsets)
         return route
 
@@ -34,7 +34,7 @@ def fill(store, tmp_path):
 
 def test_the_most_recent_image_stays_pinned_and_is_not_read_again(store, fill):
     copies = PinnedCopies(15 * MIB)
-    assert fill(copies, "a") == fill(copies, "b") == "the pinned copy"
+    assert fill(copies, "a") == fill(copies, "b") == "the store, which is now pinned"
     for pack in list_packs(store):
         pack.unlink()
     assert fill(copies, "b") == "the pinned copy"
@@ -57,4 +57,5 @@ def test_a_flipped_byte_in_the_pinned_copy_is_caught_on_the_gpu(fill):
     fill(copies, "a")
     (copy,) = copies._copies.values()
     view(copy.memory.address, MIB)[77] ^= 1
-    assert [fill(copies, "a"), fill(copies, "a")] == ["the store", "the pinned copy"]
+    assert [fill(copies, "a"), fill(copies, "a")] == ["the store", "the store, which is now pinned"]
+    assert fill(copies, "a") == "the pinned copy"

@@ -81,7 +81,7 @@ class TestTwoReplicas:
     def test_they_map_one_copy_of_the_weights(self, fleet):
         assert fleet.snapserve("logs", "agent").stdout.count("Filled and verified") == 1
         if HAS_GPU:
-            assert "from the pinned copy" in fleet.snapserve("logs", "agent").stdout
+            assert "which is now pinned" in fleet.snapserve("logs", "agent").stdout
             return
         arenas = []
         for replica in fleet.report["replicas"]:

@@ -2,13 +2,14 @@
 
 import contextlib
 import random
+import threading
 
 import numpy as np
 
 from snapserve.multicast import push
 from snapserve.multicast.node import Node
 from snapserve.multicast.trust import Trust
-from snapserve.snapshot import engine
+from snapserve.snapshot import engine, packs
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import MAIN, File, Header, Manifest, Part, Tensor
 from snapserve.snapshot.packs import ChunkIndex, list_packs
@@ -75,3 +76,19 @@ def send(source, targets, trust=TRUST, reference="m", parts=None, **settings):
     with push.prepare(source, reference, hosts, trust, rate=RATE) as prepared:
         prepared.send(**settings)
     return prepared.outcomes
+
+
+@contextlib.contextmanager
+def stuck_disk(monkeypatch, store):
+    """No chunk reaches the store's disk from this process until the event is set."""
+    free, real = threading.Event(), packs.NewPack.reserve
+
+    def reserve(self, *arguments):
+        assert self._store.root != store.root or free.wait(600)
+        return real(self, *arguments)
+
+    monkeypatch.setattr(packs.NewPack, "reserve", reserve)
+    try:
+        yield free
+    finally:
+        free.set()

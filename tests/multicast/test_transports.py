@@ -1,6 +1,5 @@
 """One suite for TCP and RDMA. `test_soft_roce.py` runs it again where there are RDMA cards."""
 
-import contextlib
 import os
 import threading
 import time
@@ -11,9 +10,8 @@ from snapserve.errors import DamagedError
 from snapserve.multicast import pace, pull, stock
 from snapserve.multicast.node import Node
 from snapserve.multicast.stock import Stock
-from snapserve.snapshot import packs
 from snapserve.snapshot.store import Store
-from tests.multicast.stores import MIB, TRUST, damage, has, make_image, nodes, send
+from tests.multicast.stores import MIB, TRUST, damage, has, make_image, nodes, send, stuck_disk
 
 HAS_CARDS = os.path.exists("/sys/class/infiniband/rxe4")
 TRANSPORT = "rdma" if HAS_CARDS else "tcp"
@@ -99,21 +97,6 @@ def test_a_chunk_that_is_damaged_in_the_receivers_store_is_repaired(source, tmp_
     with nodes([source], HOSTS) as holders:
         assert fetch(copy, holders).received == MIB
     assert has(copy, source)
-
-
-@contextlib.contextmanager
-def stuck_disk(monkeypatch, store):
-    free, real = threading.Event(), packs.NewPack.reserve
-
-    def reserve(self, *arguments):
-        assert self._store.root != store.root or free.wait(120)
-        return real(self, *arguments)
-
-    monkeypatch.setattr(packs.NewPack, "reserve", reserve)
-    try:
-        yield free
-    finally:
-        free.set()
 
 
 @pytest.mark.parametrize(("slots", "gets_through"), [(32, True), (8, False)], ids=["within", "beyond"])

@@ -6,16 +6,21 @@ import os
 import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from snapserve.errors import InputError
-from snapserve.multicast import cards, lanes, pull, push, trust
+from snapserve.memory.host import HOST
+from snapserve.memory.pages import Mapping
+from snapserve.multicast import cards, direct, lanes, pull, push, trust
 from snapserve.multicast.bundle import Table
 from snapserve.multicast.messages import Have, Open, Want
 from snapserve.multicast.node import Node
 from snapserve.multicast.stock import Stock
 from snapserve.multicast.wire import PeerError
+from snapserve.snapshot.arrivals import Sender
+from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from tests.multicast.stores import MIB, RATE, TRUST, has, make_image, nodes
 from tests.multicast.test_transports import HOSTS, no_rerouting  # noqa: F401
@@ -126,3 +131,23 @@ def test_a_peer_cannot_read_the_memory_of_another_transfer(tmp_path):
         own.begin(offered, slot, 1)
         own.finish()
         assert stock.is_right(1, stock.bytes_in(slot, 1))
+
+
+def test_a_card_fills_an_arena_from_the_sender_or_says_that_it_takes_no_dma_buf(tmp_path, monkeypatch):
+    """Soft-RoCE takes none, so for the reads host memory stands in for the GPU's."""
+    source, v = make_image(tmp_path / "source"), cards.verbs()
+    with nodes([source], HOSTS) as (node,), Image.named(source, "m") as image, open(__file__) as not_a_dma_buf:
+        (part,) = image.header.parts
+        (offsets, size), sender = part.layout(), Sender(node.addresses, "direct", [image.id])
+        with pytest.raises(PeerError, match="Failed to register a dma-buf"):
+            direct.read_part(image, part, sender, TRUST, not_a_dma_buf.fileno(), 0)
+        arena = Mapping(size)
+
+        def host_region(domain, size, access, dmabuf):
+            region = v.mr.MR(domain, size, access, address=arena.address)
+            return SimpleNamespace(offset=arena.address, lkey=region.lkey, close=region.close)
+
+        assert hasattr(v.mr.DmaBufMR, "offset")
+        monkeypatch.setattr(v.mr, "DmaBufMR", host_region)
+        direct.read_part(image, part, sender, TRUST, not_a_dma_buf.fileno(), 0)
+        image.check(part, HOST, arena.address + offsets)

@@ -5,15 +5,17 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 
 import pytest
 
+from snapserve.snapshot import arrivals
 from snapserve.snapshot.store import Store
 from tests.checkpoints import write_llama
 from tests.command import Command, status, tokens, wait_until
 from tests.conftest import HAS_GPU
 from tests.fleet.fleets import OPTIONS, VLLM, default_tokens
-from tests.multicast.stores import TRUST, nodes
+from tests.multicast.stores import TRUST, nodes, send, stuck_disk
 from tests.plugin.engines import PROMPTS
 
 pytestmark = pytest.mark.vllm
@@ -28,7 +30,7 @@ def holder(tmp_path_factory):
     model = write_llama(folder / "tiny")
     Command(folder / "store")("snapshot", model, "--name", MODEL, "--engine", "--", *VLLM)
     with nodes([Store(folder / "store")]) as (node,):
-        yield node.addresses[0], default_tokens(model, folder)
+        yield node.addresses[0], default_tokens(model, folder), Store(folder / "store")
 
 
 @pytest.fixture
@@ -83,3 +85,23 @@ def test_warm_takes_the_images_and_builds_nothing(holder, empty_host):
     (replica,) = report["replicas"]
     assert replica["weights"] == "engine image" and "engine image" not in replica["phases"]
     assert tokens(report["url"], MODEL, PROMPTS[0]) == holder[1]
+    empty_host("verify")
+
+
+def test_a_replica_answers_while_the_disk_has_none_of_the_pushed_image(holder, tmp_path, monkeypatch):
+    snapserve, store = Command(tmp_path / "store"), Store(tmp_path / "store")
+    with nodes([store]) as targets, stuck_disk(monkeypatch, store) as free:
+        pushing = threading.Thread(target=send, args=(holder[2], targets), kwargs={"reference": MODEL})
+        pushing.start()
+        wait_until(lambda: MODEL in arrivals.names(store))
+        try:
+            report = snapserve.json("warm", MODEL, *OPTIONS, "--", *VLLM)
+            assert report["replicas"][0]["weights"] == "engine image"
+            assert tokens(report["url"], MODEL, PROMPTS[0]) == holder[1]
+            assert not list(store.packs.iterdir()) and snapserve.json("ls") == []
+            free.set()
+            pushing.join()
+            # The replica's lease was taken before the image was stored, and holds.
+            assert len(snapserve.json("rm", MODEL)["in_use"]) == 2
+        finally:
+            snapserve("stop")

@@ -1,0 +1,42 @@
+"""GPUDirect: a card reads an arriving image from its sender straight into GPU memory."""
+
+from collections import deque
+
+from snapserve.errors import SnapserveError
+from snapserve.multicast import lanes, trust
+from snapserve.multicast.bundle import Table
+from snapserve.multicast.messages import Have, Open, Waiting, Want
+from snapserve.multicast.rdma import Rdma
+from snapserve.multicast.stock import Stock
+from snapserve.multicast.transport import RDMA
+from snapserve.snapshot.arrivals import Sender
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.manifest import Part
+
+
+def read_part(image: Image, part: Part, sender: Sender, trusted: trust.Trust, dma_buf: int, lane: int) -> None:
+    """Fill the arena behind the descriptor `dma_buf`, unverified. `lane` chooses among cards that are alike."""
+    if not sender.addresses:
+        raise SnapserveError("No host is sending it.")
+    (offsets, size), chunks = part.layout(), image.manifest.chunks(part)
+    names = chunks.rows["name"].tobytes()
+    todo = deque(enumerate(zip((offsets[chunks.blob] + chunks.offset).tolist(), chunks.size.tolist(), strict=True)))
+    # Its slots stay unused. It gives the lane a protection domain of its own.
+    stock = Stock(image.store, Table([image.manifest]), 0)
+    with stock.closing, trust.connect(sender.addresses[lane % len(sender.addresses)], trusted) as wire:
+        rdma, _ = lanes.agree_as_receiver(wire, stock, Open(sender.transfer, sender.images, lane), RDMA)
+        assert isinstance(rdma, Rdma)
+        stock.closing.callback(rdma.close)
+        rdma.aim_at(dma_buf, size)
+        asked, begun = deque[tuple[int, int]](), 0
+        while todo or asked or begun:
+            while todo and len(asked) + begun < rdma.depth:
+                chunk, place = todo.popleft()
+                wire.send(Want(names[32 * chunk : 32 * chunk + 32]))
+                asked.append(place)
+            if begun and not (asked and wire.ready()):
+                rdma.finish()
+                begun -= 1
+            elif isinstance(answer := wire.receive((Have, Waiting)), Have):
+                rdma.begin_on_gpu(answer, *asked.popleft())
+                begun += 1
