@@ -30,7 +30,7 @@ from snapserve.snapshot.store import Store
 ROUNDS = 3
 PIECE, BUFFER = 4 << 20, 256 << 20
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["benchmarks.loopback"])
+_forks.set_forkserver_preload(["snapserve.multicast.pull", "snapserve.fleet.arenas"])
 
 
 def _pieces(memory: Mapping, size: int) -> Iterator[memoryview]:

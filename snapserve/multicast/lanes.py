@@ -1,6 +1,7 @@
 """A lane: a connection on which a receiver asks for chunks by digest, and a sender gives each once it has it."""
 
 import contextlib
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -142,11 +143,10 @@ def receive(wire: Wire, stock: Stock, transport: Transport, errands: Errands) ->
 
     try:
         while True:
-            while len(asked) + len(begun) < transport.depth:
-                if (chunk := errands.next_chunk()) is None:
-                    break
-                asked.append(chunk)
-                wire.send(Want(stock.table.digest(chunk)))
+            # Several at a time, once half of the depth is free.
+            if (room := transport.depth - len(asked) - len(begun)) >= transport.depth / 2:
+                asked += (chunks := list(itertools.islice(iter(errands.next_chunk, None), room)))
+                wire.send_all(Want(stock.table.digest(chunk)) for chunk in chunks)
             if not (asked or begun):
                 return
             # Reads over RDMA are posted while answers wait. A chunk that came over TCP is passed on at once.

@@ -6,7 +6,7 @@ import socket
 import ssl
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Self, TypeVar
 
 from snapserve.errors import SnapserveError, error_for
@@ -17,6 +17,7 @@ Expected = TypeVar("Expected")
 SILENCE_SECONDS = 5.0
 """A peer that sends or takes nothing for this long counts as hung."""
 _CALL_MICROSECONDS = 250_000
+_AHEAD = 4096  # Each call into the kernel costs a handover of the GIL, so frames are read several at a time.
 _SLOWEST = 16 << 10  # Bytes a second, so that a trickle ends too.
 
 
@@ -30,7 +31,7 @@ class Wire:
     def __init__(self, connection: socket.socket, peer: str) -> None:
         self.peer, self.local_host = peer, str(connection.getsockname()[0])
         self.outgoing, self.incoming = frames.Direction(), frames.Direction()
-        self._socket = connection
+        self._socket, self._ahead = connection, bytearray()
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel's own timeouts let one call move a whole chunk, where Python's would return every few kB.
         connection.settimeout(None)
@@ -49,6 +50,8 @@ class Wire:
 
     def encrypt(self, context: ssl.SSLContext, server_side: bool) -> bytes:
         """Returns the peer's certificate, if it has one."""
+        if self._ahead:  # Or those bytes would pass for encrypted ones.
+            raise PeerError(f"{self.peer} spoke out of turn.")
         with self._failures():
             self._socket.settimeout(SILENCE_SECONDS)
             self._socket = encrypted = context.wrap_socket(self._socket, server_side)
@@ -59,11 +62,18 @@ class Wire:
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def send(self, message: Message, payload: bytes | memoryview = b"") -> None:
-        for data in (self.outgoing.encode(message), payload):
-            self._move(memoryview(data), self._socket.send)
+        frame, sent = memoryview(self.outgoing.encode(message)), 0
+        if payload and not self.is_encrypted:
+            with self._failures(), contextlib.suppress(BlockingIOError):
+                sent = self._socket.sendmsg([frame, payload])
+        for rest in (frame[sent:], memoryview(payload)[max(sent - len(frame), 0) :]):
+            self._move(rest, self._socket.send)
+
+    def send_all(self, messages: Iterable[Message]) -> None:
+        self._move(memoryview(b"".join(map(self.outgoing.encode, messages))), self._socket.send)
 
     def ready(self, seconds: float = 0) -> bool:
-        if isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
+        if self._ahead or (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
             return True
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
@@ -93,10 +103,21 @@ class Wire:
         return b"".join(pieces)
 
     def read_into(self, buffer: memoryview) -> None:
-        flags = 0 if self.is_encrypted else socket.MSG_WAITALL
-        self._move(buffer, lambda rest: self._socket.recv_into(rest, len(rest), flags))
+        self._move(buffer, self._receive)
+
+    def _receive(self, out: memoryview) -> int:
+        if not self._ahead:
+            if len(out) >= _AHEAD:
+                return self._socket.recv_into(out, len(out), 0 if self.is_encrypted else socket.MSG_WAITALL)
+            self._ahead += self._socket.recv(_AHEAD)
+        size = min(len(out), len(self._ahead))
+        out[:size] = self._ahead[:size]
+        del self._ahead[:size]
+        return size
 
     def _move(self, rest: memoryview, call: Callable[[memoryview], int]) -> None:
+        if not rest:
+            return
         moved_at = time.monotonic()
         deadline = moved_at + SILENCE_SECONDS + len(rest) / _SLOWEST
         with self._failures():

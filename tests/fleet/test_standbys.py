@@ -31,11 +31,13 @@ def built(tmp_path_factory):
     """Two fine-tunes that differ in every tensor, their engine images, and the default loader's tokens for each."""
     folder = tmp_path_factory.mktemp("built")
     snapserve, found = Command(folder / "store"), SimpleNamespace(store=folder / "store", tokens={}, images={})
-    for seed, name in enumerate(("old", "new")):
-        model = write_llama(folder / name, llama_tensors(seed=seed))
-        (model / "README.md").write_text(f"The {name} one.")
-        found.tokens[name] = default_tokens(model, folder, PROMPT)
-        (found.images[name],) = snapserve.json("snapshot", model, "--engine", "--", *VLLM)["engine_images"]
+    models = {name: write_llama(folder / name, llama_tensors(seed=n)) for n, name in enumerate(("old", "new"))}
+    with ThreadPoolExecutor(1) as pool:
+        references = {name: pool.submit(default_tokens, model, folder, PROMPT) for name, model in models.items()}
+        for name, model in models.items():
+            (model / "README.md").write_text(f"The {name} one.")
+            (found.images[name],) = snapserve.json("snapshot", model, "--engine", "--", *VLLM)["engine_images"]
+    found.tokens = {name: reference.result() for name, reference in references.items()}
     assert found.tokens["old"] != found.tokens["new"]
     return found
 
@@ -56,17 +58,23 @@ def processes_of(replica):
     return [top, *top.children(recursive=True)]
 
 
+def with_agent(replica):
+    return [psutil.Process(replica["pid"]).parent(), *processes_of(replica)]
+
+
 def footprint(replica):
-    """The memory and descriptors of a replica and of its agent."""
-    processes = [psutil.Process(replica["pid"]).parent(), *processes_of(replica)]
+    processes = with_agent(replica)
     return sum(p.memory_info().rss for p in processes), sum(p.num_fds() for p in processes)
 
 
-def gpu_memory_used():
+def gpu_memory(processes):
+    """By process, because other tests may be using the GPU."""
     import pynvml
 
     pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+    pids = {process.pid for process in processes}
+    users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    return sum(user.usedGpuMemory for user in users if user.pid in pids)
 
 
 def cycle_20_times(snapserve, url, expected):
@@ -77,7 +85,7 @@ def cycle_20_times(snapserve, url, expected):
         assert tokens(url, "m", PROMPT) == expected
         assert snapserve.json("scale", 0)["standbys"][0]["pid"] == standby["pid"]
         footprints.append(footprint(standby))
-        on_gpu.append(gpu_memory_used() if HAS_GPU else 0)
+        on_gpu.append(gpu_memory(with_agent(standby)) if HAS_GPU else 0)
     # The least of several, because an idle connection or a half-made standby may come and go.
     early, late = ([min(column) for column in zip(*part, strict=True)] for part in (footprints[1:5], footprints[-4:]))
     assert late[0] < early[0] + 12 * MIB and late[1] <= early[1] + 4
@@ -121,7 +129,7 @@ class TestOnePool:
     def test_a_standby_holds_no_weights_and_takes_no_request(self, fleet):
         (standby,) = fleet.report["standbys"]
         assert (standby["state"], standby["depth"], fleet.report["replicas"]) == ("standby", "context", [])
-        for process in (psutil.Process(standby["pid"]).parent(), *processes_of(standby)):
+        for process in with_agent(standby):
             assert "snapserve-arena" not in Path(f"/proc/{process.pid}/maps").read_text()
         assert status(fleet.url, "/v1/completions", {"model": "m", "prompt": PROMPT}) == 503
 
@@ -240,7 +248,5 @@ def test_a_checkpointed_standby_holds_no_gpu_memory(built, tmp_path):
         report = snapserve.json(*words, "--standby", 1, "--", *VLLM)
         assert report["standbys"][0]["depth"] == "checkpoint"
         cycle_20_times(snapserve, report["url"], built.tokens["old"])
-        with_standby = gpu_memory_used()
-        snapserve(*words, "--standby", 0, "--", *VLLM)
-        wait_until(lambda: not snapserve.json("ps"))
-        assert with_standby - gpu_memory_used() < 16 * MIB
+        assert gpu_memory(processes_of(report["standbys"][0])) == 0
+        assert gpu_memory(processes_of(snapserve.json("scale", 1)["replicas"][0])) > 100 * MIB

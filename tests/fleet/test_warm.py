@@ -36,8 +36,9 @@ def built(tmp_path_factory):
     """A model, the default loader's tokens, and a store in which `snapshot --engine` has built its image."""
     folder = tmp_path_factory.mktemp("built")
     model, snapserve = write_llama(folder / "tiny"), Command(folder / "store")
-    expected = default_tokens(model, folder)
-    assert len(snapserve.json("snapshot", model, "--engine", "--", *VLLM)["engine_images"]) == 1
+    with snapserve.start("snapshot", model, "--json", "--engine", "--", *VLLM) as building:
+        expected, (out, err) = default_tokens(model, folder), building.communicate()
+    assert building.returncode == 0 and len(json.loads(out)["engine_images"]) == 1, err
     wait_until(lambda: not snapserve.processes(), 30)
     return SimpleNamespace(model=model, expected=expected, store=folder / "store")
 
