@@ -2,19 +2,17 @@
 
 usage: python -m benchmarks.serve MODEL [-- VLLM ARGUMENTS]
 
-The store is SNAPSERVE_HOME. First the reference engines run and the images are built, all sharing the GPU.
-Then each image is served alone, and that start is timed.
+The store is SNAPSERVE_HOME. The reference engines, and two replicas of each kind, all share the GPU.
 """
 
 import json
 import sys
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pynvml
 
-from benchmarks.servers import plain_vllm, snapserve
+from benchmarks.servers import plain_vllm, send, snapserve
 
 KINDS = {"fp8": ["--quantization", "fp8"], "bf16": []}
 SMALL_KV = ["--kv-cache-memory-bytes", "1200M"]
@@ -27,10 +25,7 @@ def answers(url: str, model: str, replicas: int = 1) -> list[Any]:
         # Idle replicas take turns. None may see a prompt twice: a hit in the prefix cache rounds differently.
         for _ in range(replicas):
             body = {"model": model, "prompt": prompt, "max_tokens": 64, "temperature": 0, "logprobs": 3}
-            request = urllib.request.Request(
-                f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-            )
-            with urllib.request.urlopen(request) as response:
+            with send(f"{url}/completions", body) as response:
                 choice, replica = json.load(response)["choices"][0], response.headers["X-Snapserve-Replica"]
             found.setdefault(replica, []).append((choice["text"], choice["logprobs"]["top_logprobs"]))
     return list(found.values())
@@ -55,7 +50,7 @@ def gpu_memory_used() -> str:
 
 def judge(label: str, report: dict[str, Any], expected: list[Any]) -> bool:
     same = all(answer == expected for answer in report["answers"])
-    print(f"{label}: ready after {report['seconds']['total']} s; the default loader's tokens and logprobs: {same}")
+    print(f"{label}: the default loader's tokens and logprobs: {same}")
     if not same:
         print(
             "  Same tokens:", [[a[0] == b[0] for a, b in zip(one, expected, strict=False)] for one in report["answers"]]
@@ -76,10 +71,6 @@ def main(model: str, *rest: str) -> None:
             shared = {kind: pool.submit(warm, model, kind, sharing, arguments[kind] + SMALL_KV) for kind in KINDS}
         passed = [judge(f"{kind}, sharing", shared[kind].result(), expected[kind].result()) for kind in KINDS]
         print(f"Two replicas of each: {gpu_memory_used()}")
-        for kind in KINDS:
-            snapserve("stop")
-            passed.append(judge(f"{kind}, alone", warm(model, kind, [], arguments[kind]), expected[kind].result()))
-            print(f"  {gpu_memory_used()}")
     finally:
         snapserve("stop")
     print(

@@ -25,9 +25,14 @@ def free_port() -> int:
         return int(free.getsockname()[1])
 
 
-def post(url: str, body: object = None) -> Any:
+def send(url: str, body: object) -> Any:
+    """The open response."""
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request) as response:
+    return urllib.request.urlopen(request)
+
+
+def post(url: str, body: object = None) -> Any:
+    with send(url, body) as response:
         return json.loads(response.read() or "null")
 
 

@@ -3,7 +3,7 @@
 usage: python -m benchmarks.start MODEL FOLDER [--only STEP ...] [--plot FILE] [-- VLLM ARGUMENTS]
 
 FOLDER keeps the stores, the caches and results.json, so that the steps can be run a few at a time, in their order.
-docs/benchmarks.md gives the method.
+`sleep_levels` includes `build`. docs/benchmarks.md gives the method.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from snapserve.fleet import channel, client, gpus, messages
 
 ROUNDS = 5
 TOKENS = 256
+FIXED_KV = ["--kv-cache-memory-bytes=3G", "--gpu-memory-utilization=0.2"]
 STARTS = {
     "vLLM, first start": "first",
     "vLLM, warm caches": "warm",
@@ -102,30 +103,36 @@ def plain_starts(run: Run) -> None:
 
 def preload(run: Run) -> None:
     port = servers.free_port()
+    strict = json.dumps({"fallback": False})
     words = ["preload", "--model", run.model, *run.arguments, "--weight-cache-health-host=127.0.0.1"]
     with (
         servers.vllm([*words, f"--weight-cache-health-port={port}"], f"http://127.0.0.1:{port}/health", run.caches),
-        run.plain("preload", "--load-format=ipc_cache", '--model-loader-extra-config={"fallback": false}'),
+        # With the weights already on the GPU vLLM's start-up plan does not apply, so this spares it the profiling.
+        run.plain("preload", "--load-format=ipc_cache", f"--model-loader-extra-config={strict}", *FIXED_KV),
     ):
         pass
 
 
 def sleep_levels(run: Run) -> None:
-    with run.plain(None, "--enable-sleep-mode", VLLM_SERVER_DEV_MODE="1") as url:
-        root = url.removesuffix("/v1")
-        first_token(url)
-        for level in (1, 1, 1, 2, 2):
-            post(f"{root}/sleep?level={level}")
-            started = time.perf_counter()
-            if level == 2:
-                post(f"{root}/wake_up?tags=weights")
-                post(f"{root}/collective_rpc", {"method": "reload_weights"})
-            post(f"{root}/wake_up")
-            run.note_first_token(f"level {level}", started, url)
+    """snapserve builds its image while this engine starts, because neither is timed."""
+    with ThreadPoolExecutor() as pool:
+        building = pool.submit(build, run)
+        with run.plain(None, "--enable-sleep-mode", *FIXED_KV, VLLM_SERVER_DEV_MODE="1") as url:
+            root = url.removesuffix("/v1")
+            first_token(url)
+            building.result()
+            for level in (1, 1, 1, 2, 2):
+                post(f"{root}/sleep?level={level}")
+                started = time.perf_counter()
+                if level == 2:
+                    post(f"{root}/wake_up?tags=weights")
+                    post(f"{root}/collective_rpc", {"method": "reload_weights"})
+                post(f"{root}/wake_up")
+                run.note_first_token(f"level {level}", started, url)
 
 
 def build(run: Run) -> None:
-    snapserve("snapshot", run.model, "--name=model", "--engine", "--", *run.arguments, home=run.home)
+    snapserve("snapshot", run.model, "--name=model", "--engine", "--", *run.arguments, *FIXED_KV, home=run.home)
 
 
 def without_standby(run: Run) -> None:
@@ -144,22 +151,26 @@ def without_standby(run: Run) -> None:
 
 
 def standbys(run: Run) -> None:
-    for depth in ("context", "checkpoint")[: 1 + bool(gpus.usable_gpus())]:
-        with run.deployment(run.home, "--replicas=0", "--standby=1", f"--standby-depth={depth}") as report:
-            if report["standbys"][0]["depth"] != depth:
-                raise RuntimeError(f"the standby's depth is not {depth}")
+    with run.deployment(run.home, "--replicas=0", "--standby=1") as report:
+        for depth in ("checkpoint", "context")[not gpus.usable_gpus() :]:
+            # With no standby asked for, none is started while this one serves.
+            options = ["--replicas=1", "--standby=0", "--max-replicas=1", "--max-queue=999", f"--standby-depth={depth}"]
+            snapserve("warm", *options, "--", *run.arguments, home=run.home)
             for _ in range(ROUNDS):
-                scale(run.home, 0)
+                if [standby.depth for standby in scale(run.home, 0).standbys] != [depth]:
+                    raise RuntimeError(f"there is no standby of depth {depth}")
+                run.note(f"GPU memory in use, {depth}", _gpu_memory_used())
                 started = time.perf_counter()
                 (replica,) = scale(run.home, 1).replicas
                 run.note_first_token(depth, started, report["url"])
             run.note("phases", replica.phases)
-            if depth == "context":
-                snapserve("warm", "--standby=0", "--", *run.arguments, home=run.home)
-                run.note_decoding("through the gateway", report["url"])
-                sockets = (each.laddr for each in psutil.Process(replica.pid).net_connections("unix"))
-                direct = next(path for path in sockets if path.endswith("/http"))
-                run.note_decoding("the replica itself", "http://replica/v1", direct)
+        run.note_decoding("through the gateway", report["url"])
+        sockets = (each.laddr for each in psutil.Process(replica.pid).net_connections("unix"))
+        run.note_decoding("the replica itself", "http://replica/v1", next(p for p in sockets if p.endswith("/http")))
+
+
+def _gpu_memory_used() -> int:
+    return sum(total - free for free, total in gpus.memory(found).values()) if (found := gpus.usable_gpus()) else 0
 
 
 def eight(run: Run) -> None:
@@ -174,6 +185,7 @@ def eight(run: Run) -> None:
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(first_token, [report["url"]] * 8))
             run.note("eight", time.perf_counter() - started)
+        run.note("GPU memory in use, eight", _gpu_memory_used())
         scale(run.home, 0)
         agent, *engines = _processes(run.home)
         sizes = [sum(process.memory_full_info().pss for process in group) for group in ([agent], engines)]
@@ -188,7 +200,7 @@ def _processes(home: Path) -> list[psutil.Process]:
 
 def _wait_until_idle(home: Path) -> None:
     processes = _processes(home)
-    while sum(process.cpu_percent(0.5) for process in processes) > 5:
+    while sum(process.cpu_percent(0.2) for process in processes) > 10:
         pass
 
 
@@ -213,7 +225,7 @@ def report(results: dict[str, Any], plot: Path | None) -> None:
 
 
 STEPS: dict[str, Callable[[Run], None]] = {
-    step.__name__: step for step in (plain_starts, preload, sleep_levels, build, without_standby, standbys, eight)
+    step.__name__: step for step in (plain_starts, preload, sleep_levels, build, standbys, without_standby, eight)
 }
 
 
@@ -222,7 +234,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="*", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--only", nargs="*", choices=STEPS, default=[step for step in STEPS if step != "build"])
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args(sys.argv[1:at])
     run = Run(options.model, options.folder.absolute(), sys.argv[at + 1 :])

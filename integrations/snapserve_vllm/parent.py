@@ -9,11 +9,14 @@ import os
 import socket
 import sys
 import tempfile
+import warnings
 
 from snapserve import settings
 from snapserve.fleet import channel
 from snapserve.fleet.client import AgentGone, Connection
 from snapserve.fleet.messages import Done, Fork, Forked
+
+_OURS = ("snapserve_vllm.loader", "snapserve_vllm.control", "snapserve_vllm.preforks", "snapserve_vllm.worker")
 
 
 def _preload(kinds_of_gpu: int) -> str | None:
@@ -24,7 +27,7 @@ def _preload(kinds_of_gpu: int) -> str | None:
     try:
         from snapserve_vllm import upstream
 
-        for name in ("snapserve_vllm.loader", "snapserve_vllm.control", *upstream.modules_to_preload(on_gpu)):
+        for name in (*_OURS, *upstream.modules_to_preload(on_gpu)):
             importlib.import_module(name)
             if on_gpu and importlib.import_module("snapserve.memory.driver").is_started():
                 return f"importing {name} started CUDA"
@@ -68,7 +71,7 @@ def _fork_for_the_agent() -> int:
         return int(answer.read())
 
 
-def _become_engine(request: Fork, imported: bool, inherited: dict[str, str]) -> None:
+def _become_engine(request: Fork, imported: bool, inherited: dict[bytes, bytes]) -> None:
     log = os.open(request.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     for stream in (1, 2):
         os.dup2(log, stream)
@@ -77,25 +80,20 @@ def _become_engine(request: Fork, imported: bool, inherited: dict[str, str]) -> 
     if not imported:
         command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *request.arguments]
         os.execve(sys.executable, command, request.environment)
-    import torch
+    from snapserve_vllm import preforks, upstream
 
-    from snapserve_vllm import upstream
-
-    # What importing vLLM has set stays.
-    for name in inherited.keys() - request.environment.keys():
-        os.environ.pop(name, None)
-    os.environ.update(request.environment.items() - inherited.items())
-    # vLLM spawns its workers all the same if CUDA has been started by then.
-    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    preforks.set_environment(inherited, {os.fsencode(k): os.fsencode(v) for k, v in request.environment.items()})
     tempfile.tempdir = None
-    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(threads):
-        torch.set_num_threads(int(threads))
+    # The API server starts the engine's core, and that its workers.
+    preforks.prepare([1, request.workers])
     sys.argv[:] = ["vllm", *request.arguments]
     upstream.run_command_line()
 
 
 def main(descriptor: int, kinds_of_gpu: int) -> None:
-    inherited = dict(os.environ)
+    # The threads that Python warns of are the idle pools of numerical libraries, which prepare for a fork.
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+    inherited = dict(os.environb)
     if obstacle := _preload(kinds_of_gpu):
         print(f"Each engine imports vLLM for itself, because {obstacle}.", flush=True)
     with Connection(socket.socket(fileno=descriptor), settings.home()) as connection:

@@ -52,9 +52,7 @@ async def check_new_engine(revision: Revision, replica: str, workers: Workers, p
     return failure
 
 
-async def complete_image(
-    revision: Revision, replica: str, workers: Workers, placement: Placement | None, adds_caches: bool
-) -> bool:
+async def complete_image(revision: Revision, replica: str, workers: Workers, placement: Placement | None) -> bool:
     """Add the canary and the caches to what the workers have saved. True if an image was built."""
     uses = []
     for slot, report in sorted(workers.loaded.items()):
@@ -69,7 +67,8 @@ async def complete_image(
     built, uses = is_whole and any(report.saving for report in workers.loaded.values()), uses * is_whole
     if built and revision.canary:
         await asyncio.to_thread(engine.set_canary, revision.source.store, names[0], revision.canary)
-    if adds_caches or built or uses != [weights.use for weights in revision.weights.values()]:
+    known = [weights.use for weights in revision.weights.values()]
+    if built or set(uses) != set(known) or await asyncio.to_thread(revision.has_new_caches):
         await revision.learn(uses)
     revision.has_started = True
     return built

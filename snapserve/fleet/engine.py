@@ -49,6 +49,7 @@ class Engine:
                 environment | {messages.SECRET_VARIABLE: self._secret},
                 request.folder if os.path.isdir(request.folder) else "/",
                 str(channel.log_file(revision.source.store.root, self._replica)),
+                recipe.arguments.ranks * (recipe.arguments.ranks > 1),
             )
 
         self._forking = asyncio.ensure_future(asyncio.to_thread(EngineProcess, parent, fork))

@@ -81,9 +81,8 @@ class Growth:
                 break
 
     async def _start(self, errand: Errand) -> Replica:
-        # The first to start after a build takes the builder's place, and adds what only a restored engine computes.
+        # The first to start after a build takes the builder's place.
         builder, self._builder = self._builder, None
-        errand = dataclasses.replace(errand, adds_caches=errand.leads or builder is not None)
         replica = await self._roster.start(self._revision, errand, builder.id if builder else None)
         replica.phases |= builder.phases if builder else {}
         self._started.append(replica)

@@ -122,6 +122,8 @@ class Fork(_Tagged):
     environment: dict[str, str]
     folder: str
     log: str
+    workers: int
+    """The processes that the engine's core will start."""
 
 
 class Forked(_Tagged):

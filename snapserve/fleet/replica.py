@@ -46,7 +46,6 @@ class Errand:
     """If set, it becomes a standby. With neither, it ends once it is checked."""
     leads: bool = False
     """It goes ahead of the others to compile. If it has to build the engine image too, it ends there."""
-    adds_caches: bool = False
     in_background: bool = False
     strict: bool = False
     """A failed canary is final."""
@@ -277,7 +276,7 @@ class Replica:
             self.enter("engine image")
         while workers.saving:
             await engine.pause()
-        built = await admission.complete_image(revision, self.id, workers, self.placement, self.errand.adds_caches)
+        built = await admission.complete_image(revision, self.id, workers, self.placement)
         await engine.catch_up_on_adapters(revision)
         await self.refresh_models()
         return built

@@ -101,6 +101,12 @@ class Revision:
         await asyncio.to_thread(self._write_plan, uses)
         await self.recall()
 
+    def has_new_caches(self) -> bool:
+        """Has an engine added to them since they were saved or unpacked? Only a restored one makes the memory plan."""
+        # Saving them would make a replica wait for an arriving image to reach the disk.
+        is_arriving = any(weights.image.arrival for weights in self.weights.values())
+        return not is_arriving and caches.changed_since(self.recipe.caches, _PLAN)
+
     def doubt(self) -> None:
         """The next engine goes ahead alone, and repairs the image or sets it aside if need be."""
         self.has_started = False

@@ -20,9 +20,9 @@ from snapserve.memory.threads import core_count, share_out
 from snapserve.memory.vmm import CudaArena
 from snapserve.units import MIB
 
-WINDOW = 8 * MIB  # Each window costs a handover of the GIL, and each byte of the ring must be pinned.
-SPARE_SLOTS = 4
-FEWEST_READERS = 8
+WINDOW = 4 * MIB  # Smaller ones spend their time on handing over the GIL, and larger ones fall out of the CPU's cache.
+SPARE_SLOTS = 6
+FEWEST_READERS, MOST_READERS = 8, 12
 _WARPS_PER_BLOCK = 4
 
 
@@ -65,7 +65,7 @@ class CudaDevice:
     def fill(self, extents: Extents, progress: Progress = no_progress) -> None:
         """Readers fill the slots of a pinned ring, each taking the one that the GPU was given longest ago."""
         reads, writes = windows.staged(extents, WINDOW)
-        readers = min(max(core_count(), FEWEST_READERS), len(reads))
+        readers = min(_readers(), len(reads))
         quick = QuickCalls(self._stream)
 
         def work(numbers: Iterator[int]) -> None:
@@ -101,7 +101,7 @@ class CudaDevice:
                 finally:
                     call(cu.cuStreamSynchronize, self._stream)
 
-        share_out(len(plan), max(core_count(), FEWEST_READERS), work)
+        share_out(len(plan), _readers(), work)
 
     @contextlib.contextmanager
     def _ring(self, slots: int) -> Iterator[deque[tuple[int, int]]]:
@@ -149,6 +149,10 @@ class CudaDevice:
 
     def map_arena(self, descriptor: int, size: int) -> CudaArena:
         return CudaArena(self.gpu.ordinal, self.current, size, descriptor)
+
+
+def _readers() -> int:
+    return min(max(core_count(), FEWEST_READERS), MOST_READERS)
 
 
 _opening = threading.Lock()

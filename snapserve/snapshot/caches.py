@@ -61,13 +61,27 @@ def _write(image: Image, folder: Path, last: str) -> None:
             draft.replace(path)
 
 
-def _contents(folder: Path) -> Iterator[tuple[str, bytes]]:
+def changed_since(folder: Path, last: str) -> bool:
+    """Is any file newer than `last`, or is that missing?"""
+    try:
+        since = (folder / last).stat().st_mtime_ns
+        return any(path.stat().st_mtime_ns > since for _, path in _files(folder))
+    except FileNotFoundError:
+        return True
+
+
+def _files(folder: Path) -> Iterator[tuple[str, Path]]:
     for path in sorted(folder.rglob("*")):
         name = str(path.relative_to(folder.parent))
         if path.is_file() and not path.is_symlink() and not _matches(name, _OF_THIS_HOST):
-            with contextlib.suppress(FileNotFoundError):
-                data = path.read_bytes()
-                yield name, data.replace(os.fsencode(folder), _FOLDER) if _matches(name, _WITH_PATHS) else data
+            yield name, path
+
+
+def _contents(folder: Path) -> Iterator[tuple[str, bytes]]:
+    for name, path in _files(folder):
+        with contextlib.suppress(FileNotFoundError):
+            data = path.read_bytes()
+            yield name, data.replace(os.fsencode(folder), _FOLDER) if _matches(name, _WITH_PATHS) else data
 
 
 def _is_in(file: File, folder: Path) -> bool:

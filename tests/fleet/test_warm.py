@@ -103,9 +103,12 @@ class TestTwoReplicas:
             if "libtorch" in line
         }
         for replica in fleet.report["replicas"]:
-            # A process that imported torch for itself would have it at other addresses.
-            assert replica["pid"] != parent.pid
-            assert libraries and all(start in Path(f"/proc/{replica['pid']}/maps").read_text() for start in libraries)
+            top = psutil.Process(replica["pid"])
+            (core,) = [child for child in top.children() if "EngineCore" in child.cmdline()[0]]
+            for process in (top, core):
+                # A process that imported torch for itself would have it at other addresses.
+                maps = Path(f"/proc/{process.pid}/maps").read_text()
+                assert process != parent and libraries and all(start in maps for start in libraries)
 
     def test_the_gateway_passes_on_vllms_api(self, fleet):
         chat = {"model": "tiny", "messages": [{"role": "user", "content": "t5 t6"}], "max_tokens": 8, "temperature": 0}
