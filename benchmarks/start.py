@@ -36,8 +36,7 @@ STARTS = {
     "vLLM sleep level 1": "level 1",
     "snapserve warm, image only": "warm, image only",
     "snapserve warm": "warm, image",
-    "snapserve scale, image only": "scale, image only",
-    "snapserve scale": "scale, image",
+    "snapserve scale, no standby": "scale",
     "snapserve standby, checkpointed": "checkpoint",
     "snapserve standby, context kept": "context",
     "snapserve, 0 to 8 on one GPU": "eight",
@@ -51,7 +50,9 @@ class Run:
         folder.mkdir(parents=True, exist_ok=True)
         self.results: dict[str, Any] = json.loads(self._file.read_text()) if self._file.exists() else {}
         variables = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-        self.caches = {name: str(folder / "vllm" / name) for name in variables} | {"VLLM_ENABLE_STARTUP_PLAN": "1"}
+        self.caches = {name: str(folder / "vllm" / name) for name in variables}
+        # vLLM's quickest restart: it keeps its memory plan, and forks its engine instead of importing itself again.
+        self.caches |= {"VLLM_ENABLE_STARTUP_PLAN": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
     def note(self, name: str, value: object) -> None:
         print(f"{name}: {value}", flush=True)
@@ -107,8 +108,7 @@ def preload(run: Run) -> None:
     words = ["preload", "--model", run.model, *run.arguments, "--weight-cache-health-host=127.0.0.1"]
     with (
         servers.vllm([*words, f"--weight-cache-health-port={port}"], f"http://127.0.0.1:{port}/health", run.caches),
-        # With the weights already on the GPU vLLM's start-up plan does not apply, so this spares it the profiling.
-        run.plain("preload", "--load-format=ipc_cache", f"--model-loader-extra-config={strict}", *FIXED_KV),
+        run.plain("preload", "--load-format=ipc_cache", f"--model-loader-extra-config={strict}"),
     ):
         pass
 
@@ -137,17 +137,19 @@ def build(run: Run) -> None:
 
 def without_standby(run: Run) -> None:
     """`warm` starts from no process at all. `scale` finds the agent running, and vLLM imported."""
-    for has, verb in [(has, verb) for has in ("image", "image only") for verb in ("warm", "scale")]:
+    for has in ("image", "image only"):
         if has == "image only":
             shutil.rmtree(run.home / "views")
         started = time.perf_counter()
-        with run.deployment(run.home, f"--replicas={int(verb == 'warm')}") as report:
-            if verb == "scale":
-                _wait_until_idle(run.home)
+        with run.deployment(run.home, "--replicas=1") as report:
+            run.note_first_token(f"warm, {has}", started, report["url"])
+            run.note("phases", report["replicas"][0]["phases"])
+            if has == "image":
+                scale(run.home, 0)
                 started = time.perf_counter()
-                scale(run.home, 1)
-            run.note_first_token(f"{verb}, {has}", started, report["url"])
-            run.note("phases", json.loads(snapserve("ps", "--json", home=run.home))[0]["phases"])
+                (replica,) = scale(run.home, 1).replicas
+                run.note_first_token("scale", started, report["url"])
+                run.note("phases", replica.phases)
 
 
 def standbys(run: Run) -> None:
@@ -196,12 +198,6 @@ def _processes(home: Path) -> list[psutil.Process]:
     with client.connect_or_start(home) as connection:
         agent = psutil.Process(channel.peer(connection.socket)[0])
     return [agent, *agent.children(recursive=True)]
-
-
-def _wait_until_idle(home: Path) -> None:
-    processes = _processes(home)
-    while sum(process.cpu_percent(0.2) for process in processes) > 10:
-        pass
 
 
 def report(results: dict[str, Any], plot: Path | None) -> None:

@@ -29,13 +29,24 @@ def _preload(kinds_of_gpu: int) -> str | None:
 
         for name in (*_OURS, *upstream.modules_to_preload(on_gpu)):
             importlib.import_module(name)
-            if on_gpu and importlib.import_module("snapserve.memory.driver").is_started():
-                return f"importing {name} started CUDA"
     except Exception as error:
         return f"importing vLLM raised {error!r}"
+    if on_gpu and not _a_child_can_use_cuda():
+        return "importing it started CUDA"
     # Otherwise each engine's first collection would write to, and so copy, every page of the heap.
     gc.freeze()
     return None
+
+
+def _a_child_can_use_cuda() -> bool:
+    """Only a child may ask. Once vLLM has used NVML here, any call to the driver makes later children crash in it."""
+    if not (pid := os.fork()):
+        works = False
+        try:
+            works = bool(importlib.import_module("snapserve.memory.driver").visible_gpus())
+        finally:
+            os._exit(not works)
+    return not os.waitpid(pid, 0)[1]
 
 
 def _serve(connection: Connection) -> Fork | None:

@@ -1,6 +1,7 @@
 """Processes that are forked before an engine starts, and take the place of those that it spawns.
 
-A spawned process imports vLLM again. Having vLLM fork instead is no way out: a child of its API server crashes in CUDA.
+A spawned process would import vLLM again. vLLM can be told to fork, but not on a CPU, and only safely while
+nothing in its API server has called the CUDA driver.
 """
 
 import fcntl

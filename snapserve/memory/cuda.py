@@ -21,8 +21,8 @@ from snapserve.memory.vmm import CudaArena
 from snapserve.units import MIB
 
 WINDOW = 4 * MIB  # Smaller ones spend their time on handing over the GIL, and larger ones fall out of the CPU's cache.
-SPARE_SLOTS = 6
-FEWEST_READERS, MOST_READERS = 8, 12
+SPARE_SLOTS = 4
+FEWEST_READERS, MOST_READERS = 8, 10
 _WARPS_PER_BLOCK = 4
 
 

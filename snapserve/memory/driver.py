@@ -15,7 +15,7 @@ except ImportError as error:
         "GPU memory needs cuda-python, which is not installed. Install snapserve with its `cuda` extra."
     ) from error
 
-__all__ = ["CudaError", "Gpu", "QuickCalls", "call", "cu", "is_started", "visible_gpus"]
+__all__ = ["CudaError", "Gpu", "QuickCalls", "call", "cu", "visible_gpus"]
 
 
 class CudaError(SnapserveError):
@@ -62,14 +62,6 @@ class QuickCalls:
     def wait(self, event: int) -> None:
         if self._query(event):
             call(cu.cuEventSynchronize, cu.CUevent(event))
-
-
-def is_started() -> bool:
-    """Has anything in this process initialised the driver? A child forked afterwards cannot use CUDA."""
-    try:
-        return not cu.cuDeviceGetCount()[0]
-    except RuntimeError:
-        return False
 
 
 @dataclass(frozen=True)
