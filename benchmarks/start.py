@@ -215,7 +215,7 @@ def report(results: dict[str, Any], plot: Path | None) -> None:
         figure = Figure((8, 0.35 * len(rows) + 1), layout="constrained")
         axes, colours = figure.subplots(), ["tab:blue" if "snapserve" in label else "tab:gray" for label in rows]
         axes.bar_label(axes.barh(list(rows), list(map(statistics.median, rows.values())), color=colours), fmt=" %.2f s")
-        axes.set(xscale="log", xlabel=f"Seconds to the first token, {results['hardware']}", xmargin=0.15)
+        axes.set(xscale="log", xlabel=f"Seconds to the first token, {results['hardware']}", xmargin=0.2)
         axes.invert_yaxis()
         figure.savefig(plot)
 

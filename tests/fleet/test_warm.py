@@ -17,7 +17,7 @@ import pytest
 
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
-from tests.checkpoints import flip_byte, llama_tensors, write_llama
+from tests.checkpoints import flip_byte, llama_tensors, place_of, write_llama
 from tests.command import Command, ask, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
 from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_tokens
@@ -233,9 +233,11 @@ def test_two_swapped_tensors_fail_the_canary(snapserve, built):
 def test_a_flipped_byte_with_no_source_to_repair_it_fails_and_names_the_tensor(snapserve):
     store = Store(snapserve.home)
     store.set_name("tiny", store.resolve("tiny"), origin="/gone")
-    for image in ("tiny", *engine_names(store)):
-        flip_byte(store, image, "layers.1.mlp.down_proj.weight")
-    assert "layers.1.mlp.down_proj.weight" in snapserve("warm", "tiny", *OPTIONS, "--", *VLLM, code=5).stderr
+    tensor = "layers.1.mlp.down_proj.weight"
+    # In bfloat16 the two images share this chunk, and a second flip would mend it.
+    for image in {place_of(store, image, tensor): image for image in ("tiny", *engine_names(store))}.values():
+        flip_byte(store, image, tensor)
+    assert tensor in snapserve("warm", "tiny", *OPTIONS, "--", *VLLM, code=5).stderr
     wait_until(lambda: not snapserve.processes(), 30)
 
 
