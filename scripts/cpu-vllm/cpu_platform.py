@@ -15,3 +15,9 @@ class Platform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         with mock.patch("vllm.triton_utils.HAS_TRITON", True):
             super().check_and_update_config(vllm_config)
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """Only the AVX2 kernels are built, and they run on a CPU with AVX-512 too."""
+        with mock.patch("torch.cpu._is_avx512_supported", return_value=False):
+            super().import_kernels()
