@@ -8,16 +8,26 @@ from typing import TYPE_CHECKING
 from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveError
 
 if TYPE_CHECKING:
-    from snapserve._api import Snapshot, load_module, load_tensors, snapshot_checkpoint, snapshot_module
+    from snapserve._api import (
+        Migration,
+        Snapshot,
+        load_module,
+        load_tensors,
+        migrate,
+        snapshot_checkpoint,
+        snapshot_module,
+    )
 
 __all__ = [
     "DamagedError",
     "InputError",
+    "Migration",
     "NotFoundError",
     "SnapserveError",
     "Snapshot",
     "load_module",
     "load_tensors",
+    "migrate",
     "snapshot_checkpoint",
     "snapshot_module",
 ]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from typing import TYPE_CHECKING, TypeVar
 
+from snapserve.fleet import asking
 from snapserve.snapshot import source
 from snapserve.snapshot.export import main_part
 from snapserve.snapshot.image import Image
@@ -69,3 +71,22 @@ def load_module(
     with Image.named(Store(store), image) as opened:
         modules.load_into(opened, main_part(opened), module, target, strict)
     return module
+
+
+@dataclasses.dataclass(frozen=True)
+class Migration:
+    """What a migration did, as `snapserve migrate --json` reports it."""
+
+    source: str
+    destination: str
+    requests: int
+    recomputed_tokens: int
+    left: int
+    bytes: int
+    pause_ms: float
+
+
+def migrate(replica: str, to: str | None = None, *, deadline: float = 30, store: Folder | None = None) -> Migration:
+    """Move a replica's requests, with their KV cache, to the replica or node `to`, or to one that is chosen."""
+    report = asking.migrate(Store(store).root, replica, to, deadline)
+    return Migration(*(getattr(report, field.name) for field in dataclasses.fields(Migration)))

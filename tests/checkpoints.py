@@ -83,11 +83,11 @@ def write_llama(folder, tensors=None, **config):
     return folder
 
 
-def write_adapter(folder, hidden=256):
+def write_adapter(folder, hidden=256, seed=1):
     """A LoRA adapter for `write_llama`'s model."""
     folder.mkdir()
     stem = "base_model.model.model.layers.0.self_attn.o_proj"
-    tensors = {f"{stem}.lora_A.weight": noise(8, hidden, seed=1), f"{stem}.lora_B.weight": noise(hidden, 8, seed=2)}
+    tensors = {f"{stem}.lora_A.weight": noise(8, hidden, seed=seed), f"{stem}.lora_B.weight": noise(hidden, 8, seed=2)}
     save_file({name: 0.2 * tensor for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))

@@ -46,9 +46,11 @@ class Command:
         return found
 
 
-def request(url, route, body=None, key=None):
+def request(url, route, body=None, key=None, headers=None):
     """The open response, whatever its status. `url` is the one that `warm` prints."""
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    headers = {"Content-Type": "application/json", **(headers or {})} | (
+        {"Authorization": f"Bearer {key}"} if key else {}
+    )
     asked = urllib.request.Request(url.removesuffix("/v1") + route, body and json.dumps(body).encode(), headers)
     try:
         return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(asked, timeout=120)

@@ -8,6 +8,7 @@ LAYERS = [
     "snapserve.memory",
     "snapserve.snapshot",
     "snapserve.multicast",
+    "snapserve.migration",
     "snapserve.fleet",
     "snapserve_vllm",
     "snapserve.cli",
@@ -28,5 +29,6 @@ def test_imports_run_one_way():
     assert [(module, name) for module, name in imports() if layer(name) > layer(module)] == []
 
 
-def test_one_file_imports_vllm():
-    assert {module for module, name in imports() if name.split(".")[0] == "vllm"} == {"snapserve_vllm.upstream"}
+def test_only_the_upstream_files_import_vllm():
+    modules = {module for module, name in imports() if name.split(".")[0] == "vllm"}
+    assert modules == {f"snapserve_vllm.upstream{part}" for part in ("", "_requests", "_scheduler")}

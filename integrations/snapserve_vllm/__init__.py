@@ -1,5 +1,6 @@
 """The vLLM plugin behind `--load-format snapserve`. vLLM finds it through an entry point; nothing in it is public."""
 
+import os
 import sys
 
 _registered = False
@@ -9,8 +10,13 @@ def register() -> None:
     """vLLM calls this in each of its processes, and may call it twice."""
     global _registered
     if not _registered:
+        from snapserve.fleet.messages import MIGRATION_VARIABLE
         from snapserve_vllm import command_line, loader, upstream
 
         upstream.register(loader.SnapserveLoader, "snapserve_vllm.worker", "SleepBackend")
         command_line.redirect(sys.argv)
+        if os.environ.get(MIGRATION_VARIABLE):
+            from snapserve_vllm import blocks, upstream_scheduler
+
+            upstream_scheduler.add_core_method(blocks.obey)
         _registered = True

@@ -4,7 +4,9 @@ import numpy as np
 import torch
 
 from snapserve.errors import SnapserveError
+from snapserve.fleet.messages import TARGET
 from snapserve.memory import torch_memory
+from snapserve.memory.device import Digests
 from snapserve.snapshot import engine, tensors
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import Part
@@ -28,11 +30,11 @@ class Resident:
 
     def _note(self, image: Image) -> None:
         self._image, self._digest = image.id, image.manifest.digest(self._part)
-        self._names = image.manifest.chunks(self._part).rows["name"].copy()
+        self._rows = image.manifest.chunks(self._part).rows.copy()
 
     def settle(self, storages: tensors.Storages) -> None:
         """`storages` are where the finished model has each blob. Some are copies, outside the arena."""
-        start = self._arena.address
+        start, self._storages = self._arena.address, storages
         self._copies = {
             blob: storage
             for blob, storage in enumerate(storages)
@@ -62,7 +64,7 @@ class Resident:
     def _update_copies(self, image: Image, part: Part) -> None:
         """Only those that differ, because warm-up may have set up a kernel's scratch in the others."""
         chunks, offsets = image.manifest.chunks(part), part.layout()[0].tolist()
-        differing = self._copies.keys() & set(chunks.blob[chunks.rows["name"] != self._names].tolist())
+        differing = self._copies.keys() & set(chunks.blob[chunks.rows["name"] != self._rows["name"]].tolist())
         for blob in differing:
             self._copies[blob].copy_(self.storage[offsets[blob] : offsets[blob] + part.blobs[blob]])
         for home in {self._copies[blob].device for blob in differing}:
@@ -74,6 +76,11 @@ class Resident:
 def forget(link: Link | None) -> None:
     """For a model that was restored in vain, because another rank's was not."""
     _residents[:] = [resident for resident in _residents if resident._link is not link]
+
+
+def target() -> tuple[Part, tensors.Storages, Digests] | None:
+    """The model that answers, with the checksums that its image gives it."""
+    return next(((r._part, r._storages, r._rows["checksum"]) for r in _residents if r._link.role == TARGET), None)
 
 
 def release_all() -> None:

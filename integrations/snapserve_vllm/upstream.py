@@ -203,6 +203,11 @@ def stock_worker(on_gpu: bool) -> type:
     return worker
 
 
+def model_of(worker: Any) -> torch.nn.Module:
+    model: torch.nn.Module = worker.get_model()
+    return model
+
+
 def kv_caches(worker: Any) -> list[torch.Tensor]:
     return list(worker.model_runner.kv_caches)
 

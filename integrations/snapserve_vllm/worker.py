@@ -3,9 +3,11 @@
 import ctypes
 import functools
 import logging
+import os
 from collections.abc import Collection
 from typing import Any
 
+from snapserve.fleet.messages import MIGRATION_VARIABLE
 from snapserve.memory import pages
 from snapserve.snapshot.view import viewed_image
 from snapserve_vllm import residency, upstream
@@ -29,6 +31,13 @@ class _OnEither:
         # After the load, whose inventory has this class by name, and before anything is compiled.
         if type(self.model_config) is upstream.ModelConfig and viewed_image(self.model_config.model):
             object.__setattr__(self.model_config, "__class__", upstream.PortableModelConfig)
+        if os.environ.get(MIGRATION_VARIABLE):
+            from snapserve_vllm.rank import Rank
+
+            self._rank = Rank(self)
+
+    def snapserve_listen(self) -> tuple[str, str | None]:
+        return self._rank.listen()
 
     def snapserve_attach(self, images: dict[str, str]) -> str | None:
         """Returns the error, because one raised on some ranks leaves the others' answers unread."""

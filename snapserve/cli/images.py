@@ -11,6 +11,7 @@ from snapserve.cli import terminal
 from snapserve.cli.phases import Phases
 from snapserve.cli.terminal import json_option, print_json, print_table, progress_bar, timeout_option
 from snapserve.errors import DamagedError, InputError, NotFoundError
+from snapserve.fleet.messages import Report
 from snapserve.units import count, format_size, some_of
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json
     engine_images = []
     if request:
         request.name, request.image = result.name, result.id
-        with launch.send(store, request, Phases()) as (report, _):
+        with launch.send(store, request, Phases(), Report) as (report, _):
             engine_images = report.engine_images
         if not engine_images:
             raise InputError(
@@ -92,7 +93,7 @@ def ls(as_json: bool) -> None:
                 rows.append(_summary(image, manifest, names, created))
         except DamagedError:
             rows.append(_summary(image, None, names, created))
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):  # Removed just now, or another user's checkpoint.
             continue
     label = {row["id"]: ", ".join(row["names"]) or "(unnamed)" for row in rows}
     rows.sort(key=lambda row: (label.get(row["source"] or row["id"], ""), row["source"] is not None, row["created"]))

@@ -5,23 +5,26 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from snapserve import settings
 from snapserve.cli import terminal
 from snapserve.cli.phases import Phases
 from snapserve.errors import InputError, NotFoundError, SnapserveError
-from snapserve.fleet import client, gpus
+from snapserve.fleet import asking, client, gpus
 from snapserve.fleet.arguments import Arguments
-from snapserve.fleet.messages import Report, Warm
+from snapserve.fleet.messages import Restore, Warm
 from snapserve.snapshot import arrivals, removal, source
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 
 
-def request(words: list[str], timeout: float, api_keys: tuple[str, ...] = (), **options: Any) -> Warm:
+def request(
+    words: list[str], timeout: float, api_keys: tuple[str, ...] = (), folder: Path = Path(), **options: Any
+) -> Warm:
     """Check all that can be checked before the model is read. The caller fills in the name and the image."""
-    arguments = Arguments(words)
+    arguments = Arguments(words, folder)
     arguments.check()
     settings.pinned_budget()
     # The gateway checks keys, so they need not stand on an engine's command line, where other users can read them.
@@ -41,8 +44,9 @@ def request(words: list[str], timeout: float, api_keys: tuple[str, ...] = (), **
         gpus=gpus.usable_gpus(),
         timeout=timeout,
         environment={name: value for name, value in text.items() if name != "VLLM_API_KEY"},
-        folder=os.getcwd(),
+        folder=str(folder.absolute()),
         python=sys.executable,
+        peers=asking.peers(settings.remotes()),
     )
 
 
@@ -76,7 +80,8 @@ def source_image(store: Store, model: str, phases: Phases) -> Iterator[Image]:
 
 def only_model(store: Store) -> str:
     headers = removal.headers(store)
-    models = {n.image: n.name for n in store.names() if n.image in headers and headers[n.image].kind != "engine"}
+    kinds = {image: header.kind for image, header in headers.items()}
+    models = {n.image: n.name for n in store.names() if kinds.get(n.image) in ("source", "module")}
     if not models:
         raise NotFoundError("The store holds no model. Name one: a folder, a file or a Hugging Face id.")
     if len(models) > 1:
@@ -85,7 +90,9 @@ def only_model(store: Store) -> str:
 
 
 @contextlib.contextmanager
-def send(store: Store, warm: Warm, phases: Phases) -> Iterator[tuple[Report, client.Connection]]:
+def send(
+    store: Store, request: Warm | Restore, phases: Phases, expected: type[client.Reply]
+) -> Iterator[tuple[client.Reply, client.Connection]]:
     """Returns once the engines are ready. After Ctrl-C it waits for the agent to undo what it began."""
     store.create()
     for last_try in (False, True):
@@ -93,7 +100,7 @@ def send(store: Store, warm: Warm, phases: Phases) -> Iterator[tuple[Report, cli
             try:
                 try:
                     with phases:
-                        report = connection.ask(warm, Report, phases.show)
+                        report = connection.ask(request, expected, phases.show)
                 except client.AgentGone:
                     if phases.heard or last_try:
                         raise

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from snapserve.cli import images, replicas, transfers
+from snapserve.cli import images, migrations, replicas, transfers
 from snapserve.errors import SnapserveError
 
 INTERRUPTED = 130
@@ -48,7 +48,7 @@ def commands() -> None:
     logging.basicConfig(format="Warning: %(message)s")
 
 
-for command in (*replicas.COMMANDS, *images.COMMANDS, *transfers.COMMANDS):
+for command in (*replicas.COMMANDS, *migrations.COMMANDS, *images.COMMANDS, *transfers.COMMANDS):
     commands.add_command(command)
 
 

@@ -43,9 +43,12 @@ _EXIT_SECONDS = 30
 @click.option("--replace", metavar="NAME", help="Roll MODEL out to this running deployment, one replica at a time.")
 @click.option("--name", help="The deployment's name, which is also the served model name. By default MODEL.")
 @click.option("--share-gpu", is_flag=True, help="Put several replicas on a GPU, mapping one copy of the weights.")
-@click.option("--host", help="The gateway's address.  [default: 127.0.0.1]")
-@click.option("--port", type=click.IntRange(0, 65535), help="The gateway's port; 0 picks a free one.  [default: 8000]")
-@click.option("--api-key", "api_keys", multiple=True, help="A key that clients must send. Also VLLM_API_KEY.")
+@terminal.gateway_options
+@click.option(
+    "--migration/--no-migration",
+    default=None,
+    help="Let requests move to another replica, and outlive theirs.  [default: on a CPU]",
+)
 @timeout_option
 @click.option("--foreground", is_flag=True, help="Keep running, and stop the deployment on Ctrl-C or SIGTERM.")
 @json_option
@@ -58,6 +61,7 @@ def warm(
     host: str | None,
     port: int | None,
     api_keys: tuple[str, ...],
+    migration: bool | None,
     timeout: float,
     foreground: bool,
     as_json: bool,
@@ -77,9 +81,9 @@ def warm(
         raise click.UsageError("--replicas is above --max-replicas.")
     started, store, name = time.monotonic(), Store(), replace or name
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    options = {"replicas": replicas, "share_gpu": share_gpu, "host": host, "port": port, "attached": foreground}
+    options: dict[str, Any] = {"replicas": replicas, "share_gpu": share_gpu, "host": host, "port": port}
     request = launch.request(arguments, timeout, api_keys, policy=Policy(**policy), replace=bool(replace), **options)
-    request.unnamed = not (model or name)
+    request.unnamed, request.attached, request.migration = not (model or name), foreground, migration
     model = model or launch.only_model(store)
     request.name = name or model.rstrip("/") or model
     check_name(request.name)
@@ -88,7 +92,7 @@ def warm(
         request.image, snapshot_seconds = image.id, time.monotonic() - started
         ready = False
         try:
-            with launch.send(store, request, phases) as (report, connection):
+            with launch.send(store, request, phases, Report) as (report, connection):
                 ready = True
                 _print_report(report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json)
                 while foreground and isinstance(event := connection.receive(), Event):
@@ -128,13 +132,6 @@ def _list() -> Report:
     return Report(url=None, deployment=None, replicas=[])
 
 
-def _connect() -> client.Connection:
-    connection = client.connect(settings.home())
-    if connection is None:
-        raise NotFoundError("No deployment is running. Start one with `snapserve warm`.")
-    return connection
-
-
 @click.command()
 @json_option
 def ps(as_json: bool) -> None:
@@ -163,14 +160,14 @@ def ps(as_json: bool) -> None:
 def scale(words: tuple[str, ...], timeout: float, as_json: bool) -> None:
     """Set a deployment's number of replicas.
 
-    Standbys wake first. A replica that is taken away finishes its requests, and stands by if the deployment
-    keeps standbys. NAME may be left out when there is one deployment.
+    Standbys wake first. A replica that is taken away hands its requests to the others or finishes them,
+    and stands by if the deployment keeps standbys. NAME may be left out when there is one deployment.
     """
     if len(words) > 2 or not words[-1].isdecimal():
         raise click.UsageError("Give a deployment's name, if there are several, and then a number of replicas.")
     request = Scale(name=words[0] if len(words) == 2 else None, replicas=int(words[-1]), timeout=timeout)
     started = time.monotonic()
-    with _connect() as connection, Phases() as phases:
+    with client.connect_or_fail(settings.home()) as connection, Phases() as phases:
         report = connection.ask(request, Report, phases.show)
     _print_report(report, {"total": time.monotonic() - started}, as_json)
 
@@ -219,7 +216,7 @@ def stop(name: str | None, as_json: bool) -> None:
     Running requests get 30 seconds to finish. The node agent exits with the last deployment.
     """
     stopped: list[str] = []
-    if connection := _connect() if name else client.connect(settings.home()):
+    if connection := (client.connect_or_fail if name else client.connect)(settings.home()):
         with connection:
             agent = channel.peer(connection.socket)[0]
             done = connection.ask(Stop(name=name), Done)

@@ -4,7 +4,7 @@ import contextlib
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
@@ -20,6 +20,24 @@ timeout_option = click.option(
     show_default=True,
     metavar="SECONDS",
     help="Give up if the engines are not ready by then.",
+)
+
+
+def options(*each: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def add(command: Any) -> Any:
+        for option in reversed(each):
+            command = option(command)
+        return command
+
+    return add
+
+
+gateway_options = options(
+    click.option("--host", help="The gateway's address.  [default: 127.0.0.1]"),
+    click.option(
+        "--port", type=click.IntRange(0, 65535), help="The gateway's port; 0 picks a free one.  [default: 8000]"
+    ),
+    click.option("--api-key", "api_keys", multiple=True, help="A key that clients must send. Also VLLM_API_KEY."),
 )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import re
 import signal
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from snapserve import settings
-from snapserve.cli.terminal import json_option, note, print_json, print_table, printable
+from snapserve.cli.terminal import json_option, note, options, print_json, print_table, printable
 from snapserve.errors import SnapserveError
 from snapserve.units import count, format_size, parse_size
 
@@ -42,24 +43,16 @@ def host_ranks(text: str) -> tuple[str, list[str]]:
     return text.partition("=")[0], ranks(text.partition("=")[2])
 
 
-def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def add(command: Any) -> Any:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return add
-
-
-_trust_options = _options(
-    click.option("--token-file", type=_FILE, help="The cluster's secret. Also SNAPSERVE_TOKEN."),
+token_option = click.option("--token-file", type=_FILE, help="The cluster's secret. Also SNAPSERVE_TOKEN.")
+_trust_options = options(
+    token_option,
     click.option("--tls-cert", type=_FILE, help="A PEM key and certificate: use only TLS. Also SNAPSERVE_TLS_CERT."),
 )
-_place_options = _options(
+_place_options = options(
     click.option("--rack", default="", help="This host's rack. Chains stay inside one."),
     click.option("--speed", type=bits, help="This host's links together, as 25Gbit. By default what they report."),
 )
-_transport_option = click.option(
+transport_option = click.option(
     "--transport",
     type=click.Choice(["auto", "rdma", "tcp"]),
     default="auto",
@@ -67,7 +60,7 @@ _transport_option = click.option(
 )
 
 
-def _addresses(words: tuple[str, ...]) -> list[str]:
+def split_addresses(words: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(address for word in words for address in word.replace(",", " ").split()))
 
 
@@ -84,16 +77,26 @@ def node(
     token_file: Path | None,
     tls_cert: Path | None,
 ) -> None:
-    """Serve this host's store to other hosts, and take images from them, until Ctrl-C or SIGTERM."""
+    """Serve this host's store to other hosts, and take images and requests from them, until Ctrl-C or SIGTERM."""
+    from snapserve.fleet import guests
     from snapserve.multicast.node import Node
     from snapserve.multicast.trust import Trust
     from snapserve.snapshot.store import Store
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", force=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    trusted, places = Trust.configured(token_file, tls_cert), _addresses(listen) or ["127.0.0.1"]
+    trusted, places = Trust.configured(token_file, tls_cert), split_addresses(listen) or ["127.0.0.1"]
     with (
-        Node(Store(), places, trusted, rack, speed, memory, _is_serving) as running,
+        Node(
+            Store(),
+            places,
+            trusted,
+            rack,
+            speed,
+            memory,
+            _is_serving,
+            functools.partial(guests.receive, settings.home()),
+        ) as running,
         contextlib.suppress(KeyboardInterrupt),
     ):
         click.echo("\n".join(running.addresses))
@@ -116,7 +119,7 @@ def _is_serving() -> bool:
 @click.option("--to", multiple=True, required=True, metavar="HOST:PORT,...", help="The nodes to send it to.")
 @click.option("--ranks", "narrow", multiple=True, type=host_ranks, metavar="HOST:PORT=0,1", help="Send it only these.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and its predicted time, and send nothing.")
-@_transport_option
+@transport_option
 @click.option("--listen", multiple=True, metavar="HOST:PORT", help="Where nodes fetch from. By default a free port.")
 @_place_options
 @_trust_options
@@ -139,7 +142,7 @@ def push(
     from snapserve.multicast.trust import Trust
     from snapserve.snapshot.store import Store
 
-    hosts: dict[str, list[str] | None] = dict.fromkeys(_addresses(to))
+    hosts: dict[str, list[str] | None] = dict.fromkeys(split_addresses(to))
     if not hosts or dict(narrow).keys() - hosts.keys():
         raise click.UsageError("--to needs an address, and --ranks can name only hosts that --to has.")
     store, trusted = Store(), Trust.configured(token_file, tls_cert)
@@ -147,7 +150,7 @@ def push(
         facts = _plan(prepared)
         if not dry_run:
             with bars() as show:
-                prepared.send(_addresses(listen), transport, show)
+                prepared.send(split_addresses(listen), transport, show)
     if as_json:
         print_json(facts | {"hosts": list(map(dataclasses.asdict, prepared.outcomes))})
     elif dry_run:
@@ -174,7 +177,7 @@ def _plan(prepared: "Push") -> dict[str, Any]:
 @click.argument("image")
 @click.option("--from", "nodes", multiple=True, metavar="HOST:PORT,...", help="By default SNAPSERVE_REMOTE.")
 @click.option("--ranks", "parts", type=ranks, metavar="0,1", help="Only these ranks of its engine images.")
-@_transport_option
+@transport_option
 @_trust_options
 @json_option
 def pull(
@@ -191,7 +194,7 @@ def pull(
     from snapserve.multicast.trust import Trust
     from snapserve.snapshot.store import Store
 
-    if not (holders := _addresses(nodes) or settings.remotes()):
+    if not (holders := split_addresses(nodes) or settings.remotes()):
         raise click.UsageError("Say where to fetch from, with --from or SNAPSERVE_REMOTE.")
     offer = pulling.find(image, holders, Trust.configured(token_file, tls_cert))
     with bars() as show:

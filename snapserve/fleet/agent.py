@@ -13,9 +13,17 @@ from snapserve.fleet import channel, rollout
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.gateway import Gateway
-from snapserve.fleet.messages import Done, Event, FromWorker, Report, Scale, Stop, Warm
+from snapserve.fleet.messages import (
+    Done,
+    Event,
+    FromWorker,
+    Report,
+    Scale,
+    Stop,
+    Warm,
+)
 from snapserve.fleet.recipe import Recipe
-from snapserve.fleet.replica import Host
+from snapserve.fleet.replica import Host, Replica
 from snapserve.fleet.revision import Revision
 from snapserve.fleet.roster import Roster
 from snapserve.memory.host import available_memory
@@ -33,21 +41,21 @@ _RETRY_SECONDS = 10
 
 class Agent:
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self.store = store
         budget = settings.pinned_budget()
         arenas = Arenas(store, available_memory() // 2 if budget is None else budget)
-        self._roster = Roster(Host(arenas, self._on_change))
+        self.roster = Roster(Host(arenas, self._on_change))
         self._changing = asyncio.Lock()
         self.deployments: list[Deployment] = []
-        self.gateway = Gateway(lambda: self._served)
+        self.gateway = Gateway(lambda: self.served)
 
     @property
-    def _served(self) -> list[Deployment]:
+    def served(self) -> list[Deployment]:
         return [deployment for deployment in self.deployments if not deployment.request.build_only]
 
     def report(self, deployment: Deployment | None = None) -> Report:
         if deployment is None:
-            engines = [replica for replica in self._roster.replicas if not replica.has_ended]
+            engines = [replica for replica in self.roster.replicas if not replica.has_ended]
             failed = [r for each in self.deployments for r in each.replicas if r not in engines]
             return Report(self.gateway.url, None, [replica.status() for replica in engines + failed])
         revision = deployment.revision
@@ -57,7 +65,7 @@ class Agent:
             replicas=[replica.status() for replica in deployment.replicas],
             models=revision.recipe.served_names,
             engine_images=revision.engine_images,
-            standbys=[replica.status() for replica in self._roster.standbys(revision)],
+            standbys=[replica.status() for replica in self.roster.standbys(revision)],
         )
 
     def _on_change(self) -> None:
@@ -65,9 +73,9 @@ class Agent:
             deployment.on_change()
 
     def _balance(self, trims: bool = True) -> None:
-        wishes = [deployment.wish for deployment in self._served if not deployment.is_stopping]
+        wishes = [deployment.wish for deployment in self.served if not deployment.is_stopping]
         # A standby that nobody wants now may be what a change under way is about to wake.
-        self._roster.balance(wishes, trims and not any(d.is_changing for d in self.deployments))
+        self.roster.balance(wishes, trims and not any(d.is_changing for d in self.deployments))
 
     async def keep_pool(self) -> None:
         while True:
@@ -83,8 +91,8 @@ class Agent:
         if request.replace:
             return await self._replace(request, say)
         async with self._changing:
-            same = [d for d in self._served if d.name == request.name]
-            same += [d for d in self._served if request.unnamed and d.request.image == request.image]
+            same = [d for d in self.served if d.name == request.name]
+            same += [d for d in self.served if request.unnamed and d.request.image == request.image]
             running = same[0] if same and not request.build_only else None
             if running:
                 running.check_same(request)
@@ -93,8 +101,11 @@ class Agent:
         usual = deployment.wanted if running and deployment.follows_load else deployment.wanted or 1
         replicas = 0 if request.build_only else usual if request.replicas is None else request.replicas
         try:
+            obstacle = deployment.revision.recipe.migration_obstacle
+            if obstacle and request.migrates and not (running or request.build_only):
+                say(Event(f"Warning: migration is off for {deployment.name}, because {obstacle}."))
             deployment.policy = deployment.policy.updated(request.policy)
-            async with _attended(deployment, request.timeout, say):
+            async with attended(deployment, request.timeout, say):
                 await deployment.set_count(replicas, with_standbys=True)
         except BaseException:
             if not running:
@@ -104,7 +115,7 @@ class Agent:
         return deployment
 
     async def _replace(self, request: Warm, say: Say) -> Deployment:
-        deployment = self._find(request.name)
+        deployment = self.find(request.name)
         old, policy = deployment.request, deployment.policy.updated(request.policy)
         request = msgspec.structs.replace(
             request,
@@ -113,48 +124,60 @@ class Agent:
             folder=request.folder if request.arguments else old.folder,
             api_keys=request.api_keys or old.api_keys,
             share_gpu=request.share_gpu or old.share_gpu,
+            migration=old.migration if request.migration is None else request.migration,
             replicas=deployment.wanted if request.replicas is None else request.replicas,
             policy=policy,
         )
         await self.gateway.listen(request.host, request.port)
         try:
-            async with _attended(deployment, request.timeout, say):
+            async with attended(deployment, request.timeout, say):
                 if deployment.differences(request):
                     recipe, image = await self._prepare(request, besides=deployment)
                     await rollout.roll_out(deployment, Revision(recipe, image, deployment.on_event))
                 deployment.policy = policy
                 await deployment.set_count(request.replicas or 0)
         finally:
-            await self._roster.carry_out(self._free_unused())
+            await self.roster.carry_out(self._free_unused())
         return deployment
 
     async def scale(self, request: Scale, say: Say) -> Report:
-        deployment = self._find(request.name)
-        async with _attended(deployment, request.timeout, say):
+        deployment = self.find(request.name)
+        async with attended(deployment, request.timeout, say):
             await deployment.set_count(request.replicas)
         self._balance()
         return self.report(deployment)
 
+    def deployment_of(self, replica: Replica) -> Deployment:
+        if found := [deployment for deployment in self.served if replica in deployment.replicas]:
+            return found[0]
+        raise InputError(f"{replica.id} is a standby, and has no requests and no KV cache.")
+
+    def replica(self, name: str) -> Replica:
+        replicas = {replica.id: replica for replica in self.roster.replicas if not replica.has_ended}
+        if name not in replicas:
+            raise NotFoundError(f"There is no replica {name}. Running now: {', '.join(replicas) or 'none'}.")
+        return replicas[name]
+
     async def stop(self, request: Stop) -> list[str]:
-        chosen = [self._find(request.name)] if request.name else list(self.deployments)
+        chosen = [self.find(request.name)] if request.name else list(self.deployments)
         await asyncio.gather(*map(self.remove, chosen))
         return [deployment.name for deployment in chosen]
 
     async def remove(self, deployment: Deployment) -> None:
-        await self._roster.carry_out(self._remove(deployment))
+        await self.roster.carry_out(self._remove(deployment))
 
     async def answer_worker(self, message: FromWorker) -> tuple[Done, int | None]:
-        for replica in self._roster.replicas:
+        for replica in self.roster.replicas:
             if replica.id == message.replica and not replica.has_ended:
                 return await replica.workers.answer(message)
         raise NotFoundError(f"The node agent has no replica {message.replica}.")
 
     async def _prepare(self, request: Warm, besides: Deployment | None = None) -> tuple[Recipe, Image]:
         with contextlib.ExitStack() as undo:
-            image = undo.enter_context(Image(self._store, request.image))
+            image = undo.enter_context(Image(self.store, request.image))
             recipe = await asyncio.to_thread(_recipe, request, image)
             if not request.build_only:
-                for other in self._served:
+                for other in self.served:
                     if other is not besides and (taken := other.models.intersection(recipe.served_names)):
                         raise InputError(
                             f"The deployment {other.name} already serves {min(taken)}. Choose another name."
@@ -165,9 +188,9 @@ class Agent:
 
     async def _create(self, request: Warm) -> Deployment:
         recipe, image = await self._prepare(request)
-        self.deployments.append(deployment := Deployment(recipe, image, self._roster))
+        self.deployments.append(deployment := Deployment(recipe, image, self.roster))
         # Even at no replicas, so that the first one finds vLLM imported and the standbys that fit are known.
-        self._roster.host.parents.get(recipe)
+        self.roster.host.parents.get(recipe)
         await deployment.revision.recall()
         if request.build_only:
             deployment.revision.doubt()
@@ -175,33 +198,33 @@ class Agent:
 
     async def _remove(self, deployment: Deployment) -> None:
         await deployment.stop()
-        making = [r for r in self._roster.pool if r.revision is deployment.revision and not r.settled.is_set()]
+        making = [r for r in self.roster.pool if r.revision is deployment.revision and not r.settled.is_set()]
         self._balance(trims=False)
-        unwanted = [replica for replica in self._roster.pool if replica.revision is deployment.revision]
+        unwanted = [replica for replica in self.roster.pool if replica.revision is deployment.revision]
         await asyncio.gather(*(replica.stop() for replica in making + unwanted))
         async with self._changing:
             if deployment in self.deployments:
                 self.deployments.remove(deployment)
                 deployment.revision.close()
-            if not self._served:
+            if not self.served:
                 await self.gateway.close()
             if not self.deployments:
-                await asyncio.gather(*(replica.stop() for replica in self._roster.replicas))
+                await asyncio.gather(*(replica.stop() for replica in self.roster.replicas))
         await self._free_unused()
 
     async def _free_unused(self) -> None:
-        host = self._roster.host
-        revisions = [d.revision for d in self.deployments] + [replica.revision for replica in self._roster.replicas]
+        host = self.roster.host
+        revisions = [d.revision for d in self.deployments] + [replica.revision for replica in self.roster.replicas]
         digests = {weights.digest for revision in revisions for weights in revision.weights.values()}
         if not any(deployment.is_changing for deployment in self.deployments):
             await host.parents.close_all_but({d.revision.recipe.parent_key for d in self.deployments})
             await asyncio.to_thread(host.arenas.pinned.drop_all_but, digests)
 
-    def _find(self, name: str | None) -> Deployment:
-        found = [d for d in self._served if d.name == name] or [
-            d for d in self._served if name in (None, channel.slug(d.name))
+    def find(self, name: str | None) -> Deployment:
+        found = [d for d in self.served if d.name == name] or [
+            d for d in self.served if name in (None, channel.slug(d.name))
         ]
-        names = ", ".join(deployment.name for deployment in self._served)
+        names = ", ".join(deployment.name for deployment in self.served)
         if len(found) > 1:
             raise InputError(f"Several deployments are running. Name one of {names}.")
         if not found:
@@ -210,7 +233,7 @@ class Agent:
 
 
 @contextlib.asynccontextmanager
-async def _attended(deployment: Deployment, timeout: float, say: Say) -> AsyncIterator[None]:
+async def attended(deployment: Deployment, timeout: float, say: Say) -> AsyncIterator[None]:
     """Someone watches this change, and waits only so long."""
     deployment.listeners.append(say)
     try:

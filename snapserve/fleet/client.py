@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self, TypeVar
 
-from snapserve.errors import SnapserveError, error_for
+from snapserve.errors import NotFoundError, SnapserveError, error_for
 from snapserve.fleet import channel
 from snapserve.fleet.messages import Event, Failure, Message
 
@@ -79,6 +79,12 @@ def connect(home: Path) -> Connection | None:
             f"The node agent of {home} belongs to another user. Set SNAPSERVE_HOME to your own folder."
         )
     return Connection(connection, home)
+
+
+def connect_or_fail(home: Path) -> Connection:
+    if (connection := connect(home)) is None:
+        raise NotFoundError("No deployment is running. Start one with `snapserve warm`.")
+    return connection
 
 
 def connect_or_start(home: Path) -> Connection:

@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 
 from snapserve.errors import SnapserveError
-from snapserve.fleet import channel
+from snapserve.fleet import channel, hosting, messages, operations
 from snapserve.fleet.agent import Agent
 from snapserve.fleet.messages import Done, Event, Failure, FromWorker, ListReplicas, Message, Scale, Stop, Warm
+from snapserve.migration.messages import Seek, Visit
 from snapserve.snapshot.store import Store
 
 logger = logging.getLogger("snapserve")
@@ -63,7 +64,11 @@ class Daemon:
         loop.call_later(_FIRST_REQUEST_SECONDS, self._exit_if_idle)
         tasks = [asyncio.create_task(self._accept(listener)), asyncio.create_task(self._agent.keep_pool())]
         await asyncio.wait([*tasks, asyncio.create_task(self._exit.wait())], return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
+        # Workers and guests are still answered meanwhile. A second signal cuts it short.
+        self._exit.clear()
+        leaving = [asyncio.create_task(operations.leave(self._agent.served)), asyncio.create_task(self._exit.wait())]
+        await asyncio.wait(leaving, return_when=asyncio.FIRST_COMPLETED)
+        for task in (*tasks, *leaving):
             task.cancel()
         await self._agent.stop(Stop(name=None))
         if self._clients:
@@ -124,6 +129,20 @@ class Daemon:
             await client.send(Done(stopped=stopped, agent_exits=not agent.deployments))
         elif isinstance(request, ListReplicas):
             await client.send(agent.report())
+        elif isinstance(request, messages.Migrate):
+            await client.send(await operations.migrate(agent, request, client.say))
+        elif isinstance(request, messages.Drain):
+            await client.send(await operations.drain(agent, request, client.say))
+        elif isinstance(request, messages.WriteCheckpoint):
+            await client.send(await operations.checkpoint(agent, request))
+        elif isinstance(request, messages.Restore):
+            await client.send(await operations.restore(agent, request.warm, client.say))
+        elif isinstance(request, Seek):
+            await client.send(await hosting.offer(agent.find(request.deployment), request))
+        elif isinstance(request, Visit):
+            async with hosting.enter(agent.replica(request.replica), request) as entrance:
+                await client.send(entrance)
+                await asyncio.Future()
         elif isinstance(request, FromWorker):
             reply, descriptor = await agent.answer_worker(request)
             try:
@@ -145,6 +164,7 @@ class Daemon:
             try:
                 await deployment.stopped.wait()
             finally:
+                await operations.leave([deployment])
                 await self._agent.remove(deployment)
             await client.send(Done())
 

@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from snapserve.errors import InputError, SnapserveError
-from snapserve.fleet import standby
+from snapserve.fleet import moves, routing, standby
+from snapserve.fleet.away import Away, Place
 from snapserve.fleet.demand import Demand
 from snapserve.fleet.growth import Growth
 from snapserve.fleet.line import Line
 from snapserve.fleet.messages import KEPT, Event, Warm
 from snapserve.fleet.recipe import Recipe
-from snapserve.fleet.replica import Replica
+from snapserve.fleet.replica import DRAIN_SECONDS, Replica
 from snapserve.fleet.revision import Revision
 from snapserve.fleet.roster import Roster, Wish
+from snapserve.fleet.stream import Stream
 from snapserve.snapshot.image import Image
 
 logger = logging.getLogger("snapserve")
@@ -23,6 +26,7 @@ logger = logging.getLogger("snapserve")
 _USUAL_QUEUE = 1024
 _LOOK_SECONDS = 0.25
 _RETRY_SECONDS = 2
+_HOLD_SECONDS = 120  # Long enough for a replica that died to start again.
 
 
 class Deployment:
@@ -35,6 +39,12 @@ class Deployment:
         self.listeners: list[Callable[[Event], None]] = []
         self.stopped = asyncio.Event()
         self.is_stopping = self._has_been_ready = False
+        self.is_drained = False
+        """Then nothing starts or wakes, until the operator sets a count."""
+        self.keeps_spare = False
+        """A replica that was migrated stands by, until the operator sets a count."""
+        self.away, self.streams = Away(), set[Stream]()
+        self._sought_at = 0.0
         self._members: list[Replica] = []
         self._models_seen: set[str] = set()
         """So that a request for a LoRA adapter wakes a replica too."""
@@ -59,7 +69,16 @@ class Deployment:
 
     @property
     def serving(self) -> list[Replica]:
-        return [replica for replica in self._members if replica.state == "serving"]
+        return [replica for replica in self._members if replica.is_open]
+
+    @property
+    def places(self) -> Sequence[Place]:
+        """Where new requests go."""
+        return self.serving or [r for r in self.away.offered if self.away.peers and r.revision is self.revision]
+
+    @property
+    def has_standby(self) -> bool:
+        return not self.is_drained and any(r.state == "standby" for r in self.roster.standbys(self.revision))
 
     @property
     def models(self) -> set[str]:
@@ -67,7 +86,7 @@ class Deployment:
 
     @property
     def follows_load(self) -> bool:
-        return bool(self.policy.max_replicas or self.policy.idle_timeout)
+        return bool(self.policy.max_replicas or self.policy.idle_timeout) and not self.is_drained
 
     @property
     def is_changing(self) -> bool:
@@ -99,8 +118,8 @@ class Deployment:
 
     @property
     def wish(self) -> Wish:
-        least = self.policy.standby or 0
-        most = max(least, self.most - len(self.active)) if self.follows_load else least
+        least = 0 if self.is_drained else self.policy.standby or 0
+        most = max(least, self.keeps_spare, (self.most - len(self.active)) * self.follows_load)
         return Wish(self.revision, 0 if self.is_changing else least, most, self.policy.standby_depth or KEPT)
 
     def on_event(self, event: Event) -> None:
@@ -134,8 +153,9 @@ class Deployment:
 
     def differences(self, request: Warm) -> list[str]:
         fields = {"image": "weights or files", "arguments": "vLLM arguments", "api_keys": "API keys"}
-        fields["share_gpu"] = "GPU sharing"
-        return [text for name, text in fields.items() if getattr(request, name) != getattr(self.request, name)]
+        fields |= {"share_gpu": "GPU sharing", "changes": "weights"}
+        changed = [text for name, text in fields.items() if getattr(request, name) != getattr(self.request, name)]
+        return changed + ["migration settings"] * (request.migration not in (None, self.request.migrates))
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
@@ -157,26 +177,73 @@ class Deployment:
             self.roster.host.on_change()
 
     def growth(self, revision: Revision, strict: bool = False) -> Growth:
+        if self.is_drained:
+            raise SnapserveError(f"{self.name} was drained. `snapserve scale` brings it back.")
         revision.most_replicas = max(self.most, self.wanted + (self.policy.standby or 0))
         return Growth(self.roster, revision, self._join, self.wish.depth, strict)
 
     def _join(self, replica: Replica) -> None:
         self._members.append(replica)
 
-    def retire(self, replica: Replica, keeps: bool = False) -> "asyncio.Future[None]":
+    def retire(self, replica: Replica, keeps: bool = False, hands_over: bool = False) -> "asyncio.Future[None]":
         """It stands by if the pool wants it or `keeps` says so, and otherwise ends."""
         wish = self.wish
         ready = [other for other in self.roster.standbys(wish.revision) if other.settled.is_set()]
         keeps = keeps or (len(ready) < wish.most + self.follows_load and standby.fits(replica, wish.revision))
-        return self.roster.retire(replica, wish.depth if keeps else None)
+        hand_over = functools.partial(moves.hand_over, self) if hands_over else None
+        return self.roster.retire(replica, wish.depth if keeps else None, hand_over)
+
+    async def add_one(self, replica: Replica | None = None) -> Replica:
+        """This standby, or any, or a new engine. The caller has the turn."""
+        before, growth, self.wanted = self.active, self.growth(self.revision), len(self.active) + 1
+        try:
+            await (growth.wake(replica) if replica else growth.run(1))
+        finally:
+            self.wanted = len(self.active)
+        return next(replica for replica in self.active if replica not in before)
+
+    def settle_count(self) -> None:
+        """The replicas that it has now are those that the operator wants."""
+        self._asked = self.wanted = len(self.active)
+        self._demand.restart(time.monotonic(), self.wanted)
+
+    def begin_draining(self) -> None:
+        self.is_drained, self.keeps_spare, self.wanted = True, False, 0
+        for replica in self.active:
+            if replica.state == "serving":
+                replica.become("draining")
+            else:
+                self.roster.carry_out(replica.stop(0))
+
+    async def find(self, revision: Revision, suits: Callable[[Place], bool], since: float) -> Place | None:
+        """Where a stream that lost its replica can go on, with the request counted as running there."""
+        while not self.is_stopping and (now := time.monotonic()) < since + _HOLD_SECONDS:
+            places: list[Place] = [r for r in self.serving if r.revision is revision and suits(r)]
+            places = places or [r for r in self.away.offered if r.revision is revision and suits(r)]
+            if places:
+                (best := routing.by_load(places, 0)[0]).running += 1
+                return best
+            if revision is not self.revision and all(replica.revision is not revision for replica in self.active):
+                break
+            if self.away.peers and now > self._sought_at + _RETRY_SECONDS:
+                self._sought_at = now
+                await self.away.seek(self.away.peers, revision, self.models, _RETRY_SECONDS)
+            await asyncio.sleep(0.02)
+        return None
+
+    async def finish_streams(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.streams and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
 
     async def set_count(self, replicas: int, with_standbys: bool = False) -> None:
         """Returns when so many serve, and those beyond have finished their requests."""
         async with self.turn():
             asked, self._asked = self._asked, replicas
+            self.is_drained = self.keeps_spare = False
             try:
                 await self.resize(replicas, (self.policy.standby or 0) * with_standbys)
-                self._has_been_ready = True
+                self._has_been_ready, self.away.peers = True, None
             except BaseException:
                 self._asked = asked
                 raise
@@ -189,7 +256,7 @@ class Deployment:
         self.wanted = wanted
         try:
             dearest_first = sorted(self.active, key=lambda r: (r.state != "serving", -r.running))
-            leaving = [self.retire(replica) for replica in dearest_first[wanted:][::-1]]
+            leaving = [self.retire(replica, hands_over=True) for replica in dearest_first[wanted:][::-1]]
             await asyncio.gather(*leaving * waits)
             await self.growth(self.revision).run(max(wanted - len(self.active), 0), standbys, self.request.build_only)
             while any(replica.state == "starting" for replica in self.replicas):
@@ -232,6 +299,7 @@ class Deployment:
         self.line.turn_away()
         for task in (changes := {self._following, *self._changes}):
             task.cancel()
-        await asyncio.gather(asyncio.wait(changes), *(replica.stop() for replica in self.replicas))
-        await asyncio.gather(*(replica.stop() for replica in self.replicas))
+        finishing = self.finish_streams(DRAIN_SECONDS)
+        await asyncio.gather(asyncio.wait(changes), *(replica.stop() for replica in self.replicas), finishing)
+        await asyncio.gather(*(replica.stop() for replica in self.replicas), self.away.close())
         self.stopped.set()

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import io
 import os
 import secrets
+import signal
 import time
 from pathlib import Path
 
@@ -22,6 +24,17 @@ _POLL_SECONDS = 0.05
 _HEALTH_SECONDS = 2
 _SILENCE_SECONDS = 60
 _ORDER_SECONDS = 120
+
+
+def session_to(socket: Path, reuses: bool = True) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        "http://replica",
+        connector=aiohttp.UnixConnector(str(socket), not reuses, 2 if reuses else None, limit=0),
+        timeout=aiohttp.ClientTimeout(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept-Encoding", "User-Agent"),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
 
 
 class Engine:
@@ -54,23 +67,26 @@ class Engine:
 
         self._forking = asyncio.ensure_future(asyncio.to_thread(EngineProcess, parent, fork))
         self.process = await asyncio.shield(self._forking)
-        self.session = aiohttp.ClientSession(
-            "http://replica",
-            connector=aiohttp.UnixConnector(str(self.process.socket), limit=0, keepalive_timeout=2),
-            timeout=aiohttp.ClientTimeout(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept-Encoding", "User-Agent"),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        self.session = session_to(self.process.socket)
+
+    @property
+    def entrance(self) -> messages.Entrance:
+        assert self.process is not None
+        return messages.Entrance(str(self.process.socket), self._secret)
+
+    def kill(self) -> None:
+        if self.process and self.process.exit_reason() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
 
     async def stop(self) -> None:
         """A cancelled call can be repeated."""
-        if self.session:
-            await self.session.close()
         if self._forking:
             await asyncio.wait([self._forking])
             if not self._forking.exception():
                 await self._forking.result().stop()
+        # Only now, because an answer that is being read never learns that its session was closed.
+        if self.session:
+            await self.session.close()
         self._forking = self.process = None
         self._view.close()
 
@@ -107,17 +123,25 @@ class Engine:
                 raise self.failure(f"has not answered for {_SILENCE_SECONDS} s")
 
     async def order(self, order: messages.Control) -> None:
+        await self._post(messages.CONTROL_ROUTE, msgspec.json.encode(order))
+
+    async def ask(self, order: bytes) -> bytes:
+        """One of a migration's orders."""
+        return await self._post(messages.MIGRATION_ROUTE, order)
+
+    async def _post(self, route: str, body: bytes) -> bytes:
         if self.session is None or self.session.closed:
             raise SnapserveError("its process has ended")
         try:
             async with self.session.post(
-                messages.CONTROL_ROUTE,
-                data=msgspec.json.encode(order),
+                route,
+                data=io.BytesIO(body),
                 headers={messages.SECRET_HEADER: self._secret},
                 timeout=aiohttp.ClientTimeout(_ORDER_SECONDS),
             ) as response:
                 if not response.ok:
                     raise SnapserveError((await response.text()).rstrip("."))
+                return await response.read()
         except (aiohttp.ClientError, TimeoutError):
             reason = self.process and self.process.exit_reason()
             raise SnapserveError(f"its process {reason or 'does not answer'}") from None

@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import aiohttp
 from aiohttp import web
 
 from snapserve.errors import InputError
 from snapserve.fleet import line, relay, routing
+from snapserve.fleet.away import Place
 from snapserve.fleet.deployment import Deployment
+from snapserve.fleet.messages import LOAD_ADAPTER, UNLOAD_ADAPTER
 from snapserve.fleet.replica import Replica
+from snapserve.fleet.stream import Stream
 from snapserve.units import MIB
 
 _LARGEST_BODY = 256 * MIB
-_ADAPTER_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+_ADAPTER_ROUTES = (LOAD_ADAPTER, UNLOAD_ADAPTER)
 _FOR_EVERY_REPLICA = (*_ADAPTER_ROUTES, "/reset_prefix_cache", "/start_profile", "/stop_profile")
 _WITHOUT_KEY = ("/version", "/ping", "/docs", "/openapi.json")
 
@@ -133,10 +136,15 @@ class Gateway:
     ) -> web.StreamResponse:
         tried: list[object] = []
 
-        def suits(replica: Replica) -> bool:
+        def suits(replica: Place) -> bool:
             return replica.session not in tried and (model is None or model in replica.models)
 
         try:
+            is_ours = request.method == "POST" and not deployment.revision.recipe.migration_obstacle
+            if is_ours and (generation := routing.read_generation(request.path, body)):
+                if (response := await Stream(request, body, model, generation, deployment).run()) is None:
+                    raise _no_replica([deployment])
+                return response
             while replica := await deployment.line.take(suits):
                 tried.append(replica.session)
                 try:
@@ -156,14 +164,14 @@ class Gateway:
         """For what neither waits nor wakes a replica."""
         replicas = routing.by_load([replica for d in deployments for replica in d.serving], 0)
         for replica in (replica for replica in replicas if replica.state == "serving"):
-            with _counted(replica):
+            with replica.counted():
                 if (response := await _ask(replica, request, body, stored and replica is not replicas[-1])) is not None:
                     return response
         raise _no_replica(deployments)
 
     async def _ask_all(self, request: web.Request, body: bytes, deployment: Deployment) -> web.StreamResponse:
         async def ask(replica: Replica) -> web.Response | None:
-            with contextlib.suppress(relay.NoAnswer, aiohttp.ClientError), _counted(replica):
+            with contextlib.suppress(relay.NoAnswer, aiohttp.ClientError), replica.counted():
                 answer = await relay.send(replica.session, request, body)
                 response = web.Response(
                     status=answer.status, body=await answer.read(), content_type=answer.content_type
@@ -206,7 +214,7 @@ class Gateway:
         return web.Response(text=routing.merge_metrics(await asyncio.gather(*map(page, self._serving()))))
 
 
-async def _ask(replica: Replica, request: web.Request, body: bytes, looks_on: bool) -> web.StreamResponse | None:
+async def _ask(replica: Place, request: web.Request, body: bytes, looks_on: bool) -> web.StreamResponse | None:
     """None if another replica is to be asked. A stored response lives in one, so who `looks_on` does after a 404."""
     with contextlib.suppress(relay.NoAnswer):
         if request.headers.get("Upgrade", "").lower() == "websocket":
@@ -225,16 +233,6 @@ async def _get(replica: Replica, route: str, headers: dict[str, str]) -> str:
             async with replica.session.get(route, headers=headers, timeout=aiohttp.ClientTimeout(10)) as answer:
                 return await answer.text() if answer.ok else ""
     return ""
-
-
-@contextlib.contextmanager
-def _counted(replica: Replica) -> Iterator[None]:
-    replica.running += 1
-    try:
-        yield
-    finally:
-        replica.running -= 1
-        replica.host.on_change()
 
 
 def _unauthorized() -> _Refusal:

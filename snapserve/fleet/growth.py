@@ -54,6 +54,13 @@ class Growth:
             await roster.carry_out(_stop(unfinished))
             raise
 
+    async def wake(self, replica: Replica) -> None:
+        """This standby and no other."""
+        if not await self._roster.take(self._revision, [other for other in self._roster.pool if other is not replica]):
+            raise SnapserveError(f"There is no room to wake {replica.id}.")
+        self._join(replica)
+        await self._roster.carry_out(self._wake(replica))
+
     async def _lead(self, replicas: int, standbys: int) -> int:
         """One engine goes ahead, so that only one builds the image and compiles. Returns 1 if it stays to serve."""
         if standbys and not standby.obstacle(self._revision):

@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from snapserve.fleet import routing
-from snapserve.fleet.replica import Replica
+from snapserve.fleet.away import Place
 
 
 class Full(Exception):
@@ -16,7 +16,7 @@ class Full(Exception):
 
 class Served(Protocol):
     @property
-    def serving(self) -> list[Replica]: ...
+    def places(self) -> Sequence[Place]: ...
 
     @property
     def expects_replicas(self) -> bool:
@@ -34,8 +34,8 @@ class Served(Protocol):
 
 @dataclass
 class _Waiter:
-    suits: Callable[[Replica], bool]
-    turn: "asyncio.Future[Replica | None]"
+    suits: Callable[[Place], bool]
+    turn: "asyncio.Future[Place | None]"
 
 
 class Line:
@@ -48,7 +48,7 @@ class Line:
     def waiting(self) -> int:
         return len(self._waiters)
 
-    async def take(self, suits: Callable[[Replica], bool]) -> Replica | None:
+    async def take(self, suits: Callable[[Place], bool]) -> Place | None:
         """A replica, with the request counted as running on it until `give_back`. None if none is to be had."""
         waiter = _Waiter(suits, asyncio.get_running_loop().create_future())
         self._waiters.append(waiter)
@@ -66,7 +66,7 @@ class Line:
                 self.give_back(replica)
             raise
 
-    def give_back(self, replica: Replica) -> None:
+    def give_back(self, replica: Place) -> None:
         self._served.on_load()
         replica.running -= 1
         self.advance()
@@ -76,7 +76,7 @@ class Line:
         served = self._served
         if not self._waiters:
             return
-        serving, expects, limits = served.serving, served.expects_replicas, served.limits_replicas
+        serving, expects, limits = served.places, served.expects_replicas, served.limits_replicas
         for waiter in list(self._waiters):
             with_room = [replica for replica in serving if not limits or replica.running < replica.capacity]
             if serving and not with_room:
@@ -91,6 +91,6 @@ class Line:
         for waiter in list(self._waiters):
             self._answer(waiter, None)
 
-    def _answer(self, waiter: _Waiter, replica: Replica | None) -> None:
+    def _answer(self, waiter: _Waiter, replica: Place | None) -> None:
         self._waiters.remove(waiter)
         waiter.turn.set_result(replica)

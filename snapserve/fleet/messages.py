@@ -2,6 +2,9 @@
 
 import msgspec
 
+from snapserve.migration.messages import Offer, Seek, Visit
+from snapserve.units import count, format_size
+
 
 class _Tagged(msgspec.Struct, tag=True):
     pass
@@ -22,6 +25,15 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     def updated(self, other: "Policy") -> "Policy":
         given = {name: value for name, value in msgspec.structs.asdict(other).items() if value is not None}
         return msgspec.structs.replace(self, **given)
+
+
+class Peers(msgspec.Struct, frozen=True):
+    """Other hosts' nodes, and how to prove oneself to them."""
+
+    addresses: list[str]
+    token: bytes
+    needs_tls: bool
+    transport: str
 
 
 class Warm(_Tagged, kw_only=True):
@@ -48,6 +60,38 @@ class Warm(_Tagged, kw_only=True):
     build_only: bool = False
     unnamed: bool = False
     """The user named no model and no deployment, and so means the one that already runs this image."""
+    migration: bool | None = None
+    peers: Peers | None = None
+    """Where its requests go when the host is drained."""
+    changes: str | None = None
+    """A hash of the changed weights that its engines take from `checkpoint`."""
+    checkpoint: str | None = None
+
+    @property
+    def migrates(self) -> bool:
+        """Moving blocks has not run on a GPU, so there it must be asked for."""
+        return not self.gpus if self.migration is None else self.migration
+
+
+class Restore(_Tagged):
+    warm: Warm
+
+
+class Migrate(_Tagged):
+    replica: str
+    to: str | None
+    peers: Peers | None
+    seconds: float
+
+
+class Drain(_Tagged):
+    seconds: float
+    peers: Peers | None
+
+
+class WriteCheckpoint(_Tagged):
+    replica: str
+    name: str | None
 
 
 class Scale(_Tagged):
@@ -194,14 +238,88 @@ class Report(_Tagged):
     standbys: list[ReplicaStatus] = []
 
 
+class Migrated(_Tagged):
+    source: str
+    destination: str
+    requests: int = 0
+    recomputed_requests: int = 0
+    recomputed_tokens: int = 0
+    recomputed_because: str | None = None
+    left: int = 0
+    bytes: int = 0
+    cache_bytes: int = 0
+    pause_ms: float = 0
+    rounds: int = 0
+    seconds: float = 0
+
+    @property
+    def summary(self) -> str:
+        moved = f"Moved {count(self.requests, 'request')} from {self.source} to {self.destination}"
+        text = f"{moved}, with {format_size(self.bytes)} of KV cache and a pause of {self.pause_ms:.0f} ms."
+        if self.recomputed_tokens:
+            text += f" Recomputing {count(self.recomputed_tokens, 'token')}, because {self.recomputed_because}."
+        return text
+
+
+class Drained(_Tagged):
+    replicas: list[str]
+    requests: int = 0
+    recomputed_requests: int = 0
+    recomputed_tokens: int = 0
+    bytes: int = 0
+    cache_bytes: int = 0
+    pause_ms: float = 0
+    finished: int = 0
+    held: int = 0
+    ended: int = 0
+    seconds: float = 0
+
+
+class Checkpointed(_Tagged):
+    id: str
+    name: str
+    replica: str
+    base: str
+    blocks: int
+    size: int
+    bytes_added: int
+    changed_weights: list[str]
+    seconds: float
+
+
+class Restored(_Tagged):
+    replica: str
+    deployment: str
+    url: str | None
+    blocks: int
+    blocks_left_out: int
+    bytes: int
+
+
+# To this host's node, which passes on another host's `Seek` and `Visit`.
+
+
+class Offers(_Tagged):
+    offers: list[Offer]
+
+
+class Entrance(_Tagged):
+    socket: str
+    secret: str
+
+
 FromWorker = CountArenas | Loading | AttachArena | DropArena | Loaded | Saved
 Control = Sleep | Wake | Attach
-Message = Warm | Scale | Stop | ListReplicas | FromWorker | Fork | Forked | Event | Failure | Done | Report
+_Request = Warm | Scale | Stop | ListReplicas | Migrate | Drain | WriteCheckpoint | Restore | Seek | Visit
+_Answer = Event | Failure | Done | Report | Migrated | Drained | Checkpointed | Restored | Offers | Entrance
+Message = _Request | _Answer | FromWorker | Fork | Forked
 
 REPLICA_VARIABLE = "SNAPSERVE_REPLICA"
 """Set in an engine that the agent started."""
 SECRET_VARIABLE, SECRET_HEADER = "SNAPSERVE_CONTROL_SECRET", "x-snapserve-control"
-CONTROL_ROUTE = "/snapserve/control"
+MIGRATION_VARIABLE = "SNAPSERVE_MIGRATION"
+CONTROL_ROUTE, MIGRATION_ROUTE = "/snapserve/control", "/snapserve/migration"
+LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 TARGET = "target"
 KEPT, CHECKPOINTED = "context", "checkpoint"
 """A standby's depths."""

@@ -13,7 +13,7 @@ from snapserve.errors import InputError
 from snapserve.fleet import gpus
 from snapserve.fleet.arguments import Arguments, fit_cpu, with_defaults
 from snapserve.fleet.ledger import Need, Placement
-from snapserve.fleet.messages import CONTROL_ROUTE, REPLICA_VARIABLE, Warm
+from snapserve.fleet.messages import CONTROL_ROUTE, MIGRATION_ROUTE, MIGRATION_VARIABLE, REPLICA_VARIABLE, Warm
 from snapserve.memory.host import available_memory
 from snapserve.snapshot.export import main_part
 from snapserve.snapshot.image import Image
@@ -42,6 +42,7 @@ _CACHES = {
 }
 _READ_BY_ENGINES = re.compile(
     r"(VLLM|CUDA|NCCL|GLOO|TRITON|FLASHINFER|HF|TRANSFORMERS|OMP|MKL|LD)_|(PY)?TORCH|PYTHON|HOME$"
+    f"|{MIGRATION_VARIABLE}"
 )
 _OF_THE_HOST = re.compile(r"VLLM_(HOST_IP|PORT|LOGGING_.*|.*_ROOT|NO_USAGE_STATS|CPU_OMP_THREADS_BIND)")
 _NOT_READ_BY_VLLM = re.compile(r"(?i).*\.(md|pdf|png|jpe?g)|licen[cs]e.*|notice.*|train.*\.json|.*_results\.json")
@@ -62,7 +63,7 @@ class Recipe:
         read = {name: value for name, value in self.parent_environment().items() if _READ_BY_ENGINES.match(name)}
         self.cards = cards = gpus.models(request.gpus)
         self.parent_key = _digest(request.python, cards, read | {"CUDA_VISIBLE_DEVICES": ""})
-        self.family = _digest(self.parent_key, request.share_gpu, self._options_here(), self._files())
+        self.family = _digest(self.parent_key, request.share_gpu, request.changes, self._options_here(), self._files())
         """Engines of one family differ at most in their weights and served names."""
         # The engine image's key is known only inside an engine. This is what any host can know of it beforehand.
         options = self.arguments.meaning("served-model-name", "kv-cache-memory-bytes", "gpu-memory-utilization")
@@ -70,6 +71,17 @@ class Recipe:
         versions = [importlib.metadata.version(name) for name in ("vllm", "torch", "transformers")]
         name = _digest(options, variables, cards, versions, self._cpu_settings.get("dtype"))
         self.caches = view.with_suffix(".caches") / name
+        self.facts_of_blocks = {
+            "weights": source.manifest.digest(self._part),
+            "model files": _digest(self._files()),
+            "vLLM version": versions[0],
+            "device": "GPU" if request.gpus else "CPU",
+            "dtype": str(self._cpu_settings.get("dtype")),
+            **{f"--{name}": str(values) for name, values in options.items() if name != "max-num-seqs"},
+            **{name: _digest(value) for name, value in variables.items()},
+        }
+        """What engines must have in common for one's KV cache to be right in the other, as far as a recipe says."""
+        self.facts = self.facts_of_blocks | {"changed weights": str(request.changes), "name": str(self.served_names)}
 
     def _options_here(self) -> list[object]:
         options = self.arguments.meaning("served-model-name")
@@ -90,8 +102,23 @@ class Recipe:
         }
 
     @property
+    def migration_obstacle(self) -> str | None:
+        """Why its requests stay with the replica that began them."""
+        if not self.request.migrates:
+            return (
+                "on a GPU that needs `warm --migration`"
+                if self.request.migration is None
+                else "--no-migration is given"
+            )
+        if self.arguments.has("worker-cls") or self.arguments.count("api-server-count") > 1:
+            return f"vLLM's --{'worker-cls' if self.arguments.has('worker-cls') else 'api-server-count'} is given"
+        return None
+
+    @property
     def sleep_obstacle(self) -> str | None:
         """Why its engines cannot be standbys."""
+        if self.request.changes:
+            return "its weights differ from their image"
         own = next(filter(self.arguments.has, ("worker-cls", "sleep-mode-backend")), None)
         if own or self.arguments.meaning().get("no-enable-sleep-mode") is not None:
             return f"vLLM's --{own or 'no-enable-sleep-mode'} is given"
@@ -116,7 +143,7 @@ class Recipe:
     def command(self, placement: Placement | None, socket: Path) -> list[str]:
         """What follows `vllm`."""
         defaults: dict[str, object] = {"served-model-name": self.request.name, **self._cpu_settings}
-        defaults["disable-access-log-for-endpoints"] = f"/health,{CONTROL_ROUTE}"
+        defaults["disable-access-log-for-endpoints"] = f"/health,{CONTROL_ROUTE},{MIGRATION_ROUTE}"
         defaults["worker-cls"] = f"snapserve_vllm.worker.{'Gpu' if placement else 'Cpu'}Worker"
         if placement and not self.sleep_obstacle:
             defaults |= {"enable-sleep-mode": True, "sleep-mode-backend": "snapserve"}
@@ -141,6 +168,7 @@ class Recipe:
             environment.setdefault("TORCHDYNAMO_DISABLE", "1")
         if "VLLM_PLUGINS" in environment:
             environment["VLLM_PLUGINS"] += ",snapserve"
+        environment[MIGRATION_VARIABLE] = "" if self.migration_obstacle else "1"
         return environment | {"SNAPSERVE_HOME": str(self._source.store.root)}
 
     def environment(self, replica: str, placement: Placement | None, replicas: int) -> dict[str, str]:

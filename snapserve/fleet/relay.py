@@ -8,12 +8,16 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
+from snapserve.fleet.messages import SECRET_HEADER
+from snapserve.migration.messages import STREAM_HEADER
+
 REPLICA_HEADER = "X-Snapserve-Replica"
 _OF_ONE_HOP = frozenset(
     ["connection", "keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade", "expect"]
 )
 # The body is passed on as the server has decoded it.
 _OF_THE_REQUEST = _OF_ONE_HOP | {"content-length", "content-encoding"}
+_OF_THE_AGENT = frozenset([SECRET_HEADER, STREAM_HEADER])
 _STREAM_CUT = b'\n\ndata: {"error": {"message": "The replica died.", "type": "ReplicaError", "code": 502}}\n\n'
 
 
@@ -25,10 +29,13 @@ def _end_to_end(headers: Mapping[str, str], dropped: frozenset[str]) -> CIMultiD
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
 
 
-async def send(session: aiohttp.ClientSession | None, request: web.BaseRequest, body: bytes) -> aiohttp.ClientResponse:
+async def send(
+    session: aiohttp.ClientSession | None, request: web.BaseRequest, body: bytes, ours: Mapping[str, str] = {}
+) -> aiohttp.ClientResponse:
     if session is None or session.closed:
         raise NoAnswer
-    headers = _end_to_end(request.headers, _OF_THE_REQUEST)
+    headers = _end_to_end(request.headers, _OF_THE_REQUEST | _OF_THE_AGENT)
+    headers.update(ours)
     # Built from parts, so that a path such as //host/ cannot name another server.
     target = request.rel_url.with_path("/" + request.rel_url.raw_path.lstrip("/"), encoded=True, keep_query=True)
     try:
@@ -46,23 +53,32 @@ async def send(session: aiohttp.ClientSession | None, request: web.BaseRequest, 
 
 async def pass_back(request: web.BaseRequest, answer: aiohttp.ClientResponse, replica: str) -> web.StreamResponse:
     """When the client goes, this is cancelled. That closes the replica's connection, and vLLM aborts the request."""
-    response = web.StreamResponse(status=answer.status, headers=_end_to_end(answer.headers, _OF_ONE_HOP))
-    response.headers[REPLICA_HEADER] = replica
+    response = response_for(answer.status, answer.headers, replica)
     try:
         await response.prepare(request)
         async for data in answer.content.iter_any():
             await response.write(data)
         await response.write_eof()
     except (aiohttp.ClientError, ConnectionError):
-        # Whichever side broke off, a cut answer must never look complete.
-        if answer.content_type == "text/event-stream":
-            with contextlib.suppress(ConnectionError):
-                await response.write(_STREAM_CUT)
-        if request.transport:
-            request.transport.close()
+        await cut(request, response)
     finally:
         answer.release()
     return response
+
+
+def response_for(status: int, headers: Mapping[str, str], replica: str) -> web.StreamResponse:
+    response = web.StreamResponse(status=status, headers=_end_to_end(headers, _OF_ONE_HOP))
+    response.headers[REPLICA_HEADER] = replica
+    return response
+
+
+async def cut(request: web.BaseRequest, response: web.StreamResponse) -> None:
+    """Whichever side broke off, a cut answer must never look complete."""
+    if response.content_type == "text/event-stream":
+        with contextlib.suppress(ConnectionError):
+            await response.write(_STREAM_CUT)
+    if request.transport:
+        request.transport.close()
 
 
 async def join_websockets(session: aiohttp.ClientSession | None, request: web.BaseRequest) -> web.StreamResponse:

@@ -1,28 +1,35 @@
 """One replica's life: start, check, serve or stand by, and start again when it dies."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import aiohttp
 
 from snapserve.errors import DamagedError, SnapserveError
-from snapserve.fleet import admission, standby
+from snapserve.fleet import admission, checkpoints, standby
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.canary import Prober
 from snapserve.fleet.engine import Engine
 from snapserve.fleet.ledger import Ledger, Placement
 from snapserve.fleet.messages import Event, ReplicaStatus
 from snapserve.fleet.parents import Parents
+from snapserve.fleet.port import LocalPort
 from snapserve.fleet.revision import Revision
 from snapserve.fleet.workers import Workers
+from snapserve.migration.messages import BLOCKS
+
+if TYPE_CHECKING:
+    from snapserve.fleet.stream import Stream
 
 logger = logging.getLogger("snapserve")
 
-_DRAIN_SECONDS = 30
+DRAIN_SECONDS = 30
 _MOST_RESTARTS = 5  # In a row, each within _STABLE_SECONDS of serving.
 _STABLE_SECONDS = 60
 
@@ -62,13 +69,16 @@ class Replica:
         self.running = self.restarts = 0
         self.error: SnapserveError | None = None
         self.models: set[str] = set()
+        self.streams: set[Stream] = set()
+        self.is_leaving = False
+        """Set while its requests are being moved. It takes no more, but will go on serving if that fails."""
         self.engine: Engine | None = None
         self.workers = Workers(host.arenas, sizes_itself=placement is not None and placement.kv_size is None)
         self.depth: str | None = None
         """Set while it is a standby."""
         self.phases: dict[str, float] = {}
         self.changing = asyncio.Lock()
-        """Held while it falls asleep, is checkpointed or wakes."""
+        """Held while it falls asleep, is checkpointed or wakes, and while blocks are copied to or from it."""
         self.settled = asyncio.Event()
         """Set once its first start is over, for better or worse."""
         self.has_ended = False
@@ -88,6 +98,33 @@ class Replica:
         return self._stopping is not None or self.has_ended
 
     @property
+    def is_open(self) -> bool:
+        return self.state == "serving" and not self.is_leaving
+
+    @contextlib.contextmanager
+    def counted(self) -> Iterator[None]:
+        """A request that does not go through its deployment's line."""
+        self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
+            self.host.on_change()
+
+    @contextlib.asynccontextmanager
+    async def visit(self, purpose: str) -> AsyncIterator[LocalPort]:
+        """A visit for blocks is the only such one, and whatever it holds in the engine is released at its end."""
+        async with self.changing if purpose == BLOCKS else contextlib.nullcontext():
+            if self.engine is None or self.state not in ("serving", "draining") or self.depth:
+                raise SnapserveError(f"{self.id} is not serving")
+            with contextlib.closing(port := LocalPort(self.engine)):
+                try:
+                    yield port
+                finally:
+                    if purpose == BLOCKS:
+                        await _to_its_end(port.release())
+
+    @property
     def capacity(self) -> int:
         """The requests that it runs at once."""
         return next((report.max_requests for report in self.workers.targets), 1)
@@ -100,7 +137,7 @@ class Replica:
             id=self.id,
             deployment=self.revision.recipe.request.name,
             image=image or self.revision.source.id,
-            state=self.state,
+            state="draining" if self.is_leaving else self.state,
             node=socket.gethostname(),
             gpus=list(self.placement.gpus) if self.placement else [],
             pid=self.engine.process.pid if self.engine and self.engine.process else None,
@@ -136,16 +173,18 @@ class Replica:
         while self.running and (deadline is None or time.monotonic() < deadline):
             await asyncio.sleep(0.01)
 
-    async def stop(self) -> None:
+    async def stop(self, seconds: float = DRAIN_SECONDS) -> None:
         """Let running requests finish, for a while, and end the engine."""
         if self._stopping is None:
             self.state, self._phase = "draining", None
-            self._stopping = asyncio.ensure_future(self._drain_and_end())
+            self._stopping = asyncio.ensure_future(self._drain_and_end(seconds))
             self.host.on_change()
         await asyncio.shield(self._stopping)
 
-    async def _drain_and_end(self) -> None:
-        await self.drain(_DRAIN_SECONDS)
+    async def _drain_and_end(self, seconds: float) -> None:
+        await self.drain(seconds)
+        if self.running and self.engine:
+            self.engine.kill()  # Asked to stop, vLLM would end its answers as if they were whole.
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
@@ -188,6 +227,8 @@ class Replica:
         await self._clean_up()
 
     async def _end_engine(self) -> None:
+        for stream in list(self.streams):
+            stream.lose_owner()
         # The engine is forgotten only once it is gone, so a cancelled call can be repeated.
         if self.engine:
             await self.engine.stop()
@@ -277,6 +318,7 @@ class Replica:
         while workers.saving:
             await engine.pause()
         built = await admission.complete_image(revision, self.id, workers, self.placement)
+        await checkpoints.change_weights(self)
         await engine.catch_up_on_adapters(revision)
         await self.refresh_models()
         return built
@@ -284,3 +326,12 @@ class Replica:
     async def refresh_models(self) -> None:
         if self.engine:
             self.models = await self.engine.models(self.revision)
+
+
+async def _to_its_end(work: Awaitable[None]) -> None:
+    """Even if the caller is cancelled meanwhile."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])

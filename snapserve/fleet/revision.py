@@ -11,7 +11,7 @@ import msgspec
 from snapserve.errors import SnapserveError
 from snapserve.fleet.arenas import ArenaKey
 from snapserve.fleet.ledger import Need, Placement
-from snapserve.fleet.messages import TARGET, Event
+from snapserve.fleet.messages import LOAD_ADAPTER, TARGET, Event
 from snapserve.fleet.recipe import Recipe
 from snapserve.fleet.workers import Slot
 from snapserve.snapshot import caches, engine
@@ -61,6 +61,8 @@ class Revision:
         """An engine has been through its whole start, so the next one builds and compiles nothing."""
         self.adapters: list[tuple[str, bytes]] = []
         """Requests that loaded or unloaded LoRA adapters, to repeat on each new engine."""
+        request = recipe.request
+        self.changes = Image(source.store, request.checkpoint) if request.changes and request.checkpoint else None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -75,6 +77,11 @@ class Revision:
     @property
     def engine_images(self) -> list[str]:
         return sorted({weights.use.image_name for weights in self.weights.values()})
+
+    def loads_of(self, models: set[str]) -> list[bytes]:
+        """The requests that loaded the adapters among these."""
+        loads = {msgspec.json.decode(body)["lora_name"]: body for route, body in self.adapters if route == LOAD_ADAPTER}
+        return [body for name, body in loads.items() if name in models]
 
     def say(self, text: str) -> None:
         self.on_event(Event(text))
@@ -119,6 +126,8 @@ class Revision:
     def close(self) -> None:
         self.forget()
         self.source.close()
+        if self.changes:
+            self.changes.close()
 
     def _read_plan(self) -> Plan | None:
         folder = self.recipe.caches

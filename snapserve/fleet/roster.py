@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -141,15 +141,21 @@ class Roster:
             return False
         return True
 
-    def retire(self, replica: Replica, depth: str | None) -> "asyncio.Future[None]":
+    def retire(
+        self, replica: Replica, depth: str | None, hand_over: Callable[[Replica], Awaitable[None]] | None
+    ) -> "asyncio.Future[None]":
         """It takes no more requests. When its own have finished it stands by at this depth, or with None ends."""
 
         async def leave() -> None:
+            async with replica.changing:  # Requests may be on their way to it.
+                pass
+            if hand_over:
+                await hand_over(replica)
             await replica.drain()
             if not (depth and await standby.fall_asleep(replica, depth)):
                 await replica.stop()
 
-        depth = depth if replica.state == "serving" else None
+        depth, hand_over = (depth, hand_over) if replica.state == "serving" else (None, None)
         self.pool += [replica] if depth else []
         replica.become("draining")
         return self.carry_out(leave())
@@ -164,7 +170,7 @@ class Roster:
         wanted = {replica: wish for wish in wishes[::-1] for replica in self.standbys(wish.revision)[: wish.most]}
         for replica in [r for r in self.pool if not r.is_stopping]:
             if replica not in wanted:
-                if trims and not replica.running:
+                if trims and not replica.running and not replica.changing.locked():
                     self.carry_out(replica.stop())
             elif replica.state == "standby" and all(replica.revision is not wish.revision for wish in wishes):
                 replica.revision = wanted[replica].revision

@@ -1,5 +1,6 @@
 """The gateway's decisions: who may ask, which model is meant, and which replica answers. No I/O."""
 
+import contextlib
 import hashlib
 import hmac
 import re
@@ -16,6 +17,13 @@ _FORM_FIELD = re.compile(
 class _Body(msgspec.Struct):
     model: str | None = None
     previous_response_id: str | None = None
+
+
+class Generation(msgspec.Struct):
+    request_id: str | None = None
+    use_beam_search: bool = False
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
 
 
 class Loaded(Protocol):
@@ -46,6 +54,17 @@ def read_body(body: bytes, content_type: str) -> tuple[str | None, bool]:
     except (ValueError, RecursionError):  # The replica words the error, as it would without a gateway.
         return None, False
     return fields.model or None, fields.previous_response_id is not None
+
+
+def read_generation(route: str, body: bytes) -> Generation | None:
+    """None unless this is a request that can outlive its replica."""
+    if route in ("/v1/completions", "/v1/chat/completions"):
+        with contextlib.suppress(ValueError, RecursionError):
+            fields = msgspec.json.decode(body, type=Generation, strict=False)
+            # Its id travels in a header.
+            if not fields.use_beam_search and re.fullmatch(r"[!-~]{0,256}", fields.request_id or ""):
+                return fields
+    return None
 
 
 def by_load(replicas: Sequence[Candidate], turn: int) -> list[Candidate]:

@@ -12,10 +12,10 @@ import msgspec
 from snapserve.errors import InputError
 from snapserve.multicast import cards
 from snapserve.multicast.cards import NoRdma
-from snapserve.multicast.messages import Endpoint, Got, Have, Lacking, Open, Opened, Waiting, Want
+from snapserve.multicast.messages import Cancel, Endpoint, Got, Have, Lacking, Open, Opened, Waiting, Want
 from snapserve.multicast.rdma import Rdma
-from snapserve.multicast.stock import NotHere, Stock
-from snapserve.multicast.transport import RDMA, TCP, Tcp, Transport
+from snapserve.multicast.stock import NotHere
+from snapserve.multicast.transport import RDMA, TCP, Slots, Tcp, Transport
 from snapserve.multicast.wire import PeerError, Wire
 
 _MOST_WANTS = 64
@@ -37,18 +37,20 @@ class Errands(Protocol):
     def give_back(self, chunks: list[int]) -> None: ...
 
 
-def serve(wire: Wire, stock: Stock, request: Open) -> None:
-    """Returns only by raising, which is also how a receiver's leaving shows."""
+def serve(wire: Wire, stock: Slots, request: Open) -> None:
+    """Until the receiver cancels. It raises when the receiver just leaves."""
     with contextlib.closing(_agree_as_sender(wire, stock, request)) as transport:
         wants: deque[int | None] = deque()
         spoke = time.monotonic()
         while True:
             while not wants or wire.ready():
-                message = wire.receive((Want, Got), 0 if wants else PATIENCE_SECONDS)
+                message = wire.receive((Want, Got, Cancel), 0 if wants else PATIENCE_SECONDS)
                 if isinstance(message, Want):
-                    wants.append(stock.table.find(message.digest))
+                    wants.append(stock.find(message.digest))
                 elif isinstance(message, Got):
                     transport.on_got(message)
+                else:
+                    return
                 if len(wants) > _MOST_WANTS:
                     raise PeerError(f"{wire.peer} asks for more than {_MOST_WANTS} chunks at once.")
             if _answer(wire, stock, transport, wants[0]):
@@ -59,7 +61,7 @@ def serve(wire: Wire, stock: Stock, request: Open) -> None:
                 spoke = time.monotonic()
 
 
-def _answer(wire: Wire, stock: Stock, transport: Transport, chunk: int | None) -> bool:
+def _answer(wire: Wire, stock: Slots, transport: Transport, chunk: int | None) -> bool:
     try:
         if chunk is None:
             raise NotHere
@@ -78,7 +80,7 @@ def _answer(wire: Wire, stock: Stock, transport: Transport, chunk: int | None) -
     return given
 
 
-def _agree_as_sender(wire: Wire, stock: Stock, request: Open) -> Transport:
+def _agree_as_sender(wire: Wire, stock: Slots, request: Open) -> Transport:
     if not request.rdma:
         wire.send(Opened())
         return Tcp(wire, stock)
@@ -99,7 +101,7 @@ def _agree_as_sender(wire: Wire, stock: Stock, request: Open) -> Transport:
     return Tcp(wire, stock)
 
 
-def agree_as_receiver(wire: Wire, stock: Stock, request: Open, wish: str) -> tuple[Transport, str | None]:
+def agree_as_receiver(wire: Wire, stock: Slots, request: Open, wish: str) -> tuple[Transport, str | None]:
     """The transport, and why it is TCP if that was not the wish."""
     reason = None
     try:
@@ -132,7 +134,7 @@ def agree_as_receiver(wire: Wire, stock: Stock, request: Open, wish: str) -> tup
     return Tcp(wire, stock), reason
 
 
-def receive(wire: Wire, stock: Stock, transport: Transport, errands: Errands) -> None:
+def receive(wire: Wire, stock: Slots, transport: Transport, errands: Errands) -> None:
     """Returns when there are no more errands. It closes the transport."""
     asked: deque[int] = deque()
     begun: deque[tuple[int, int]] = deque()
@@ -146,7 +148,7 @@ def receive(wire: Wire, stock: Stock, transport: Transport, errands: Errands) ->
             # Several at a time, once half of the depth is free.
             if (room := transport.depth - len(asked) - len(begun)) >= transport.depth / 2:
                 asked += (chunks := list(itertools.islice(iter(errands.next_chunk, None), room)))
-                wire.send_all(Want(stock.table.digest(chunk)) for chunk in chunks)
+                wire.send_all(Want(stock.digest(chunk)) for chunk in chunks)
             if not (asked or begun):
                 return
             # Reads over RDMA are posted while answers wait. A chunk that came over TCP is passed on at once.

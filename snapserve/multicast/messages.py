@@ -157,6 +157,16 @@ class Lacking(_Tagged, frozen=True):
     pass
 
 
+# Between an agent and another host's node, for a migration.
+
+
+class Guest(_Tagged, frozen=True):
+    """A piece of a message that the layer above reads."""
+
+    data: bytes
+    more: bool = False
+
+
 Message = (
     Hello
     | Proof
@@ -177,4 +187,5 @@ Message = (
     | Got
     | Waiting
     | Lacking
+    | Guest
 )

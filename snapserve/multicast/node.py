@@ -15,7 +15,7 @@ from snapserve.multicast import addresses, bundle, lanes, trust
 from snapserve.multicast.bundle import Bundle, Table
 from snapserve.multicast.fetch import Fetch
 from snapserve.multicast.job import Job
-from snapserve.multicast.messages import Cancel, Find, Found, Open, Prepare, Prepared, Refusal, Rejoin, Route
+from snapserve.multicast.messages import Cancel, Find, Found, Guest, Open, Prepare, Prepared, Refusal, Rejoin, Route
 from snapserve.multicast.stock import Stock
 from snapserve.multicast.wire import SILENCE_SECONDS, PeerError, Wire
 from snapserve.snapshot.image import Image
@@ -45,10 +45,11 @@ class Node:
         rate: float | None = None,
         memory: int | None = None,
         is_busy: Callable[[], bool] = lambda: False,
+        on_guest: Callable[[Wire, Guest], None] | None = None,
     ) -> None:
         """`rate` is its links' bytes a second, and `memory` the most that a transfer holds ahead of the disk."""
         self._store, self._trust, self._door = store, trusted, trust.Door(trusted)
-        self._rack, self._rate, self._is_busy = rack, rate, is_busy
+        self._rack, self._rate, self._is_busy, self._on_guest = rack, rate, is_busy, on_guest
         self._memory = available_memory() // 4 if memory is None else memory
         self._lock, self._opening = threading.Lock(), threading.Lock()
         self._transfers: dict[str, _Transfer] = {}
@@ -123,7 +124,7 @@ class Node:
         with wire:
             if self._admit(wire, connection):
                 try:
-                    self._answer(wire, wire.receive((Find, Open, Prepare, Rejoin)))
+                    self._answer(wire, wire.receive((Find, Open, Prepare, Rejoin, Guest)))
                 except (SnapserveError, OSError) as error:
                     logger.log(logging.DEBUG if isinstance(error, PeerError) else logging.WARNING, "%s", error)
                     with contextlib.suppress(PeerError):
@@ -157,6 +158,8 @@ class Node:
                 self._take_part(wire, request, found, stock)
         elif isinstance(request, Rejoin) and (job := self._jobs.get(request.transfer)):
             job.attend(wire)
+        elif isinstance(request, Guest) and self._on_guest:
+            self._on_guest(wire, request)
 
     def _stored(self, images: list[str]) -> Table:
         with contextlib.ExitStack() as held:

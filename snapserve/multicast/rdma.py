@@ -13,14 +13,13 @@ from typing import Any
 from snapserve.multicast import cards
 from snapserve.multicast.cards import Card, NoRdma, verbs
 from snapserve.multicast.messages import Endpoint, Got, Have
-from snapserve.multicast.stock import Stock
-from snapserve.multicast.transport import RDMA
+from snapserve.multicast.transport import RDMA, Slots
 from snapserve.multicast.wire import SILENCE_SECONDS, PeerError, Wire
 from snapserve.snapshot.manifest import CHUNK
 
 _PROBE = 64
 _registering = threading.Lock()
-_domains: "weakref.WeakKeyDictionary[Stock, dict[str, _Domain]]" = weakref.WeakKeyDictionary()
+_domains: "weakref.WeakKeyDictionary[Slots, dict[str, _Domain]]" = weakref.WeakKeyDictionary()
 
 
 class _Domain:
@@ -70,7 +69,7 @@ def _free_one() -> bool:
     return any(domain.free_one() for by_card in _domains.values() for domain in by_card.values())
 
 
-def _domain(stock: Stock, card: Card) -> _Domain:
+def _domain(stock: Slots, card: Card) -> _Domain:
     with _registering:
         by_card = _domains.setdefault(stock, {})
         if card.name not in by_card:
@@ -85,7 +84,7 @@ def _domain(stock: Stock, card: Card) -> _Domain:
 class Rdma:
     name = RDMA
 
-    def __init__(self, wire: Wire, stock: Stock, near: bytes, lane: int) -> None:
+    def __init__(self, wire: Wire, stock: Slots, near: bytes, lane: int) -> None:
         """Raises NoRdma, as do `connect` and `probe`."""
         self._wire, self._stock, self.depth = wire, stock, cards.depth()
         self._card = card = cards.choose(cards.cards(), near, lane)
@@ -170,7 +169,7 @@ class Rdma:
             region = self._domain.pin(address := self._stock.address(slot))
         if region is not None:
             self._reading.append(address)
-            self._post(address, int(self._stock.table.sizes[chunk]), region.lkey, have.place)
+            self._post(address, len(self._stock.bytes_in(slot, chunk)), region.lkey, have.place)
         return region is not None
 
     def aim_at(self, dma_buf: int, size: int) -> None:

@@ -1,12 +1,32 @@
 """How a chunk's bytes cross a lane: the interface that TCP and RDMA share, and TCP's side of it."""
 
+import contextlib
 from typing import Protocol
 
 from snapserve.multicast.messages import Got, Have
-from snapserve.multicast.stock import Stock
 from snapserve.multicast.wire import Wire
 
 AUTO, TCP, RDMA = "auto", "tcp", "rdma"
+
+
+class Slots(Protocol):
+    """The memory at one end of a lane. A slot has room for a whole chunk. `Stock` says what each method does."""
+
+    closing: contextlib.ExitStack[bool | None]
+
+    def find(self, digest: bytes) -> int | None: ...
+
+    def digest(self, chunk: int) -> bytes: ...
+
+    def address(self, slot: int) -> int: ...
+
+    def bytes_in(self, slot: int, chunk: int) -> memoryview: ...
+
+    def borrow(self, chunk: int, seconds: float) -> int | None: ...
+
+    def vacant(self, seconds: float) -> int | None: ...
+
+    def release(self, slot: int) -> None: ...
 
 
 class Transport(Protocol):
@@ -36,7 +56,7 @@ class Tcp:
 
     name, depth = TCP, 4
 
-    def __init__(self, wire: Wire, stock: Stock) -> None:
+    def __init__(self, wire: Wire, stock: Slots) -> None:
         self._wire, self._stock = wire, stock
 
     def give(self, slot: int, chunk: int) -> bool:

@@ -57,6 +57,9 @@ class Wire:
             self._socket = encrypted = context.wrap_socket(self._socket, server_side)
             return encrypted.getpeercert(binary_form=True) or b""
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveError
 from snapserve.memory import torch_memory
@@ -100,6 +101,9 @@ class Capture:
         blobs = set(self._blob[self.checksums != checksums].tolist())
         return [tensor.name for tensor in self.part.tensors if tensor.blob in blobs]
 
+    def read(self, chunk: int, out: NDArray[np.uint8]) -> None:
+        self._devices[self._home[chunk]].read(int(self._address[chunk]), out)
+
     def save(self, writer: ImageWriter, base: Manifest | None = None) -> np.ndarray:
         """Store the chunks and return their rows. Chunks that `base` has are not copied off their device."""
         rows = np.zeros(len(self._blob), CHUNK_ROW)
@@ -118,8 +122,7 @@ class Capture:
 
     def _readers(self, chunks: Numbers) -> Iterator[tuple[int, Read]]:
         for chunk in chunks.tolist():
-            device = self._devices[self._home[chunk]]
-            yield int(self._size[chunk]), functools.partial(device.read, int(self._address[chunk]))
+            yield int(self._size[chunk]), functools.partial(self.read, chunk)
 
 
 def snapshot_module(store: Store, module: torch.nn.Module, name: str, base: str | None) -> Snapshot:

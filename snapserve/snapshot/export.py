@@ -15,7 +15,7 @@ from snapserve.errors import InputError
 from snapserve.memory.device import Progress, no_progress
 from snapserve.snapshot import dtypes
 from snapserve.snapshot.image import Image, Reader
-from snapserve.snapshot.manifest import MAIN, Part, Tensor
+from snapserve.snapshot.manifest import CHECKPOINT, MAIN, Part, Tensor
 from snapserve.snapshot.safetensors import encode_header
 from snapserve.snapshot.selection import INDEX_SUFFIX
 
@@ -24,6 +24,8 @@ SHARD_SIZE = 5_000_000_000
 
 def main_part(image: Image) -> Part:
     part = image.manifest.part(MAIN)
+    if image.header.kind == CHECKPOINT:
+        raise InputError(f"Image {image.id[:12]} is a replica's checkpoint. Use `snapserve restore`.")
     if part is None:
         advice = f" Use its source image, {image.header.source[:12]}." if image.header.source else ""
         raise InputError(f"Image {image.id[:12]} holds an engine's memory, in a layout only that engine reads.{advice}")

@@ -143,7 +143,8 @@ def _sweep_packs(store: Store, needs: _Needs, result: Collection, dry_run: bool,
 
 
 def _copy_out(store: Store, pack: Path, rows: np.ndarray, progress: Progress) -> None:
-    with pack.open("rb") as old, contextlib.closing(packs.NewPack(store)) as new:
+    private = not pack.stat().st_mode & 0o077
+    with pack.open("rb") as old, contextlib.closing(packs.NewPack(store, private)) as new:
         read = functools.partial(os.pread, old.fileno())
         for name, offset, size in rows.tolist():
             # Bytes are copied as they are: a damaged chunk stays detectable and repairable.

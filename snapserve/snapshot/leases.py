@@ -41,7 +41,7 @@ def _locked(path: Path, mode: str, lock: int) -> BinaryIO | None:
 class Draft:
     """A new file in the scratch folder, leased from birth. Closing an unpublished draft deletes it."""
 
-    def __init__(self, scratch: Path, same_as: Path | None = None) -> None:
+    def __init__(self, scratch: Path, same_as: Path | None = None, private: bool = False) -> None:
         """With `same_as` it is another name for that file, if it can be, so that leases on that one hold for it."""
         file = None
         while file is None:
@@ -49,7 +49,7 @@ class Draft:
             if same_as:
                 with contextlib.suppress(OSError):
                     os.link(same_as, self._path)
-            self._path.touch()
+            self._path.touch(0o600 if private else 0o666)
             file = _locked(self._path, "r+b", fcntl.LOCK_SH)
         self.file = file
 

@@ -20,6 +20,7 @@ CHUNK = 1 << 20
 CHUNK_NAME = np.dtype("S32")
 CHUNK_ROW = np.dtype([("name", CHUNK_NAME), ("checksum", CHECKSUM)])
 MAIN = "main"
+CHECKPOINT = "checkpoint"
 _MAGIC = b"SNAPIMG\n"
 _PREAMBLE = struct.Struct("<8sIQ")
 
@@ -156,6 +157,8 @@ class Manifest:
         """The names of the tensors, or files, that lie in these blobs."""
         if part is None:
             return [self.header.files[blob].path for blob in sorted(blobs)]
+        if self.header.kind == CHECKPOINT:
+            return [f"{part.name}[{blob}]" for blob in sorted(blobs)]
         return [tensor.name for tensor in part.tensors if tensor.blob in blobs]
 
     def digest(self, part: Part | None) -> str:

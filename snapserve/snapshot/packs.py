@@ -72,9 +72,9 @@ class ChunkIndex:
 class NewPack:
     """A pack being written. One thread reserves places, and any thread fills them."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, private: bool = False) -> None:
         self._store = store
-        self._draft = Draft(store.scratch)
+        self._draft = Draft(store.scratch, private=private)
         self._rows: list[tuple[bytes, int, int]] = []
         self.size = 0
         self.descriptor = self._draft.file.fileno()

@@ -38,7 +38,7 @@ def headers(store: Store) -> dict[str, Header]:
     """The headers of all images that can be read."""
     found = {}
     for image in store.image_ids():
-        with contextlib.suppress(DamagedError):
+        with contextlib.suppress(DamagedError, PermissionError):
             if manifest := read_manifest(store, image):
                 found[image] = manifest.header
     return found

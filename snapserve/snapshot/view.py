@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from snapserve.errors import InputError
-from snapserve.snapshot.export import exported_tensors
+from snapserve.snapshot.export import exported_tensors, main_part
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.safetensors import encode_header
 
@@ -15,6 +15,7 @@ _MARKER = "snapserve-image"
 
 def write_view(image: Image) -> Path:
     """Write the view, or put right whatever differs in it. It lasts as long as the image."""
+    main_part(image)  # Says what to do with an image of another kind.
     if not any(file.path in ("config.json", "params.json") for file in image.header.files):
         raise InputError(f"Image {image.id[:12]} has no config.json, so vLLM cannot serve it. Snapshot a model folder.")
     store = image.store

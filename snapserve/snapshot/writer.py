@@ -41,9 +41,12 @@ class Snapshot:
 class ImageWriter:
     """Holds a lease on every pack that it writes or counts on, until it is closed."""
 
-    def __init__(self, store: Store, progress: Progress = no_progress, threads: int | None = None) -> None:
+    def __init__(
+        self, store: Store, progress: Progress = no_progress, threads: int | None = None, private: bool = False
+    ) -> None:
+        """If `private`, only this user can read the packs and the manifest that it writes."""
         store.create()
-        self._store, self._progress = store, progress
+        self._store, self._progress, self._private = store, progress, private
         self._index = packs.ChunkIndex(packs.list_packs(store))
         self._leases: dict[int, BinaryIO | None] = {}
         self._seen: set[bytes] = set()
@@ -101,7 +104,7 @@ class ImageWriter:
             file = leases.lease(path)
             if file is None or self._held.enter_context(file).read() != encoded:
                 arrival = arrivals.of_image(self._store, image)
-                draft = leases.Draft(self._store.scratch, arrival.manifest(image) if arrival else None)
+                draft = leases.Draft(self._store.scratch, arrival.manifest(image) if arrival else None, self._private)
                 self._held.callback(draft.close)
                 draft.write(0, encoded)
                 draft.publish(path)
@@ -130,7 +133,7 @@ class ImageWriter:
             if self._pack and self._pack.size + len(data) > packs.PACK_SIZE:
                 self.flush()
             if self._pack is None:
-                self._pack = packs.NewPack(self._store)
+                self._pack = packs.NewPack(self._store, self._private)
                 self._held.callback(self._pack.close)
             write, descriptor = self._pack.write, self._pack.descriptor
             offset = self._pack.reserve(name, len(data))

@@ -14,6 +14,10 @@ from snapserve.fleet.gateway import Gateway
 from snapserve.fleet.line import Line
 
 
+class Local(SimpleNamespace):
+    places = property(lambda deployment: deployment.serving)
+
+
 @pytest.fixture
 def through_gateway(tmp_path_factory):
     """Runs `use(client, deployment)` against a gateway whose replicas answer with these handlers. None is dead."""
@@ -33,10 +37,11 @@ def through_gateway(tmp_path_factory):
                 replica = SimpleNamespace(
                     id=f"r{number}", state="serving", running=0, capacity=1, models={"m"}, engine=None
                 )
-                replica.session, replica.refresh_models, replica.host = session, nothing, SimpleNamespace(on_change=int)
+                replica.session, replica.refresh_models, replica.counted = session, nothing, contextlib.nullcontext
                 replicas.append(replica)
-            deployment = SimpleNamespace(name="m", models={"m"}, serving=replicas, request=SimpleNamespace(api_keys=[]))
-            deployment.revision, deployment.on_load = SimpleNamespace(headers={}, adapters=[]), int
+            deployment = Local(name="m", models={"m"}, serving=replicas, request=SimpleNamespace(api_keys=[]))
+            recipe = SimpleNamespace(migration_obstacle="these are stand-ins")
+            deployment.revision, deployment.on_load = SimpleNamespace(headers={}, adapters=[], recipe=recipe), int
             deployment.expects_replicas, deployment.limits_replicas, deployment.max_queue = False, False, 2
             deployment.line = Line(deployment)
             gateway = Gateway(lambda: [deployment])

@@ -7,7 +7,10 @@ import time
 import pytest
 
 from snapserve.errors import DamagedError
-from snapserve.multicast import pace, pull, stock
+from snapserve.migration import crossing
+from snapserve.migration.messages import Contents
+from snapserve.migration.parcel import Parcel
+from snapserve.multicast import pace, pull, stock, trust
 from snapserve.multicast.node import Node
 from snapserve.multicast.stock import Stock
 from snapserve.snapshot.store import Store
@@ -57,6 +60,27 @@ def test_a_four_host_chain_relays_each_chunk_once(source, empty):
     assert {(outcome.transport, outcome.received, outcome.error) for outcome in outcomes} == {
         (TRANSPORT, 4 * MIB + 4105, None)
     }
+
+
+def test_parcels_of_kv_blocks_cross_one_after_another(empty):
+    sent, arrived = [os.urandom(size) for size in (2 * MIB + 4096, 65536)], []
+
+    def receive(wire, _):
+        for data in sent:
+            transport = crossing.take(wire, parcel := Parcel.blank(Contents(len(data), [], True)), TRANSPORT)
+            arrived.append((transport, os.pread(parcel.descriptor, len(data), 0)))
+        crossing.say(wire, bytes(MIB + 1))
+
+    with (
+        Node(empty[0], [f"{HOSTS[1]}:0"], TRUST, on_guest=receive) as node,
+        trust.connect(node.addresses[0], TRUST) as wire,
+    ):
+        crossing.say(wire, None)
+        for data in sent:
+            os.pwrite((parcel := Parcel.blank(Contents(len(data), [], True))).descriptor, data, 0)
+            crossing.give(wire, parcel)
+        assert crossing.hear(wire, 10) == bytes(MIB + 1)
+    assert arrived == [(TRANSPORT, data) for data in sent]
 
 
 def test_only_what_is_missing_moves(source, tmp_path):

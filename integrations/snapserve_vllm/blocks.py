@@ -1,0 +1,143 @@
+"""The scheduler's side of a migration: the KV blocks that are held for it, and the requests that wait for theirs."""
+
+import functools
+from typing import Any
+
+from snapserve.errors import SnapserveError
+from snapserve.migration import messages
+from snapserve.migration.messages import Extent, Keys, Kv
+from snapserve_vllm.upstream_scheduler import Block, Request, Scheduler
+
+_HASHED, _OWN = b"h", b"o"
+"""A key is one of these, and then a full block's hash in the prefix cache, or a place in one request."""
+
+
+class Blocks:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._held: dict[bytes, Block] = {}
+        self._unfilled: set[bytes] = set()
+
+    def obey(self, order: messages.SchedulerOrder) -> object:
+        match order:
+            case messages.Describe():
+                return self._scheduler.obstacle
+            case messages.Park():
+                self._scheduler.parked[order.request] = None
+            case messages.SurveyRequests():
+                return {
+                    name: self._survey(name, request, known, outputs, order.is_last)
+                    for name, (known, outputs) in order.requests.items()
+                    if (request := self._scheduler.running(name))
+                }
+            case messages.Freeze():
+                return self._freeze()
+            case messages.Forget():
+                return self._scheduler.forget()
+            case messages.Hottest():
+                return [_HASHED + digest for digest in self._scheduler.idle_hashes()]
+            case messages.Hold():
+                return list(map(self._hold_if_idle, order.keys))
+            case messages.Reserve():
+                return self._reserve(order.keys, order.spares)
+            case messages.Publish():
+                self._publish(order.keys)
+            case messages.AdoptRequests():
+                self._publish(order.landed)
+                return {name: self._adopt(name, *rest) for name, rest in order.requests.items()}
+            case messages.Release():
+                keys = [key for key in (self._held if order.keys is None else order.keys) if key in self._held]
+                self._scheduler.release([self._held.pop(key) for key in keys], order.cold)
+                self._unfilled.difference_update(keys)
+        return None
+
+    def _hold(self, key: bytes, block: Block) -> int:
+        if key not in self._held:
+            self._scheduler.hold([block])
+            self._held[key] = block
+        return self._scheduler.number(self._held[key])
+
+    def _cached(self, key: bytes) -> Block | None:
+        return self._scheduler.cached(key[1:]) if key.startswith(_HASHED) else None
+
+    def _hold_if_idle(self, key: bytes) -> int | None:
+        """A block in use has its hash before it has its content."""
+        block = self._held.get(key) or self._cached(key)
+        return self._hold(key, block) if block and (key in self._held or self._scheduler.is_idle(block)) else None
+
+    def _freeze(self) -> Keys:
+        scheduler = self._scheduler
+        idle, in_use = [_HASHED + digest for digest in scheduler.idle_hashes()][::-1], []
+        # Decoding must find blocks until the first are given back, so in a full cache the coldest few are not held.
+        needed = 2 * scheduler.request_count + 1
+        for key in idle[needed - scheduler.free_count(uncached_up_to=needed) :]:
+            self._hold_if_idle(key)
+        for request in scheduler.requests:
+            hashes = scheduler.hashes(request)[: scheduler.written(request) // scheduler.block_size]
+            for digest, block in reversed(list(zip(hashes, scheduler.blocks(request), strict=False))):
+                self._hold(_HASHED + digest, block)
+                in_use.append(_HASHED + digest)
+        return list(dict.fromkeys(idle + in_use))
+
+    def _survey(self, name: str, request: Request, known: int, outputs: int, is_last: bool) -> Extent:
+        scheduler, size = self._scheduler, self._scheduler.block_size
+        tokens = scheduler.written(request, outputs)
+        tokens -= 0 if is_last else tokens % size
+        hashes, blocks, keys = scheduler.hashes(request)[: tokens // size], scheduler.blocks(request), []
+        for index in range(known, -(-tokens // size)):
+            own = f"{name} {index} {min(tokens, (index + 1) * size)}".encode()
+            keys.append(_HASHED + hashes[index] if index < len(hashes) else _OWN + own)
+        return Extent(tokens, keys, list(map(self._hold, keys, blocks[known:])))
+
+    def _reserve(self, keys: Keys, spares: bool) -> list[int | None]:
+        scheduler = self._scheduler
+        for key in keys:
+            if block := self._cached(key):
+                self._hold(key, block)
+        missing = [key for key in dict.fromkeys(keys) if key not in self._held]
+        # Each request must still find a block for its next token.
+        room = max(scheduler.free_count() - scheduler.request_count, 0)
+        if spares:
+            missing = missing[: min(room, scheduler.free_count(uncached_up_to=len(missing) + 1))]
+        elif len(missing) > room:
+            raise SnapserveError(f"its KV cache has room for {room} more blocks, and {len(missing)} are needed")
+        reserved = dict(zip(missing, scheduler.allocate(len(missing)), strict=True))
+        self._held |= reserved
+        self._unfilled |= reserved.keys()
+        end = next((at for at, key in enumerate(keys) if key not in self._held), len(keys))
+        return [scheduler.number(reserved[key]) if key in reserved else None for key in keys[:end]]
+
+    def _publish(self, keys: Keys) -> None:
+        for key in keys:
+            self._unfilled.remove(key)
+            if key.startswith(_HASHED):
+                self._scheduler.cache(key[1:], self._held[key])
+
+    def _adopt(self, name: str, outputs: list[int], kv: Kv | None) -> int:
+        """Returns how many of its tokens had KV and have none here."""
+        scheduler = self._scheduler
+        if (request := scheduler.parked.pop(name, None)) is None:
+            return 0
+        length, blocks = scheduler.give_outputs(request, outputs), []
+        hashes = scheduler.hashes(request)
+        for index, key in enumerate(kv.keys if kv else []):
+            # A hash that this engine computes for itself proves that the block is of these very tokens.
+            fits = key.startswith(_OWN) or hashes[index : index + 1] == [key[1:]]
+            if not fits or key not in self._held or key in self._unfilled:
+                break
+            blocks.append(self._held[key])
+        tokens = min(kv.tokens if kv else 0, len(blocks) * scheduler.block_size)
+        if tokens >= length:
+            blocks, tokens = [], 0
+        scheduler.start(request, blocks, tokens)
+        return (length - 1 if outputs else kv.tokens if kv else 0) - tokens
+
+
+@functools.cache
+def _of(scheduler: Any) -> Blocks:
+    return Blocks(Scheduler(scheduler))
+
+
+def obey(scheduler: Any, data: bytes) -> bytes:
+    """vLLM passes an error back to the API server, and the engine lives on."""
+    return messages.encode(_of(scheduler).obey(messages.decode(data, messages.SchedulerOrder)))

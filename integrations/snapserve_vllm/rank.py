@@ -1,0 +1,95 @@
+"""A worker's side of a migration. It answers on a thread of its own, so that decoding goes on."""
+
+import contextlib
+import logging
+import os
+import socket
+import tempfile
+import threading
+from typing import Any
+
+import torch
+import xxhash
+
+from snapserve.errors import SnapserveError
+from snapserve.migration import messages, parcel
+from snapserve.migration.changes import Weights
+from snapserve.migration.pages import Pages
+from snapserve.migration.parcel import Parcel
+from snapserve.snapshot import capture
+from snapserve_vllm import residency, restore, upstream, upstream_scheduler
+
+logger = logging.getLogger("snapserve")
+
+_PEER_SECONDS = 10
+
+
+class Rank:
+    def __init__(self, worker: Any) -> None:
+        """Make it once the model is loaded."""
+        self._worker = worker
+        self._path: str | None = None
+        self._pages: Pages | None = None
+        self._own_weights: Weights | None = None
+        if not residency.target():
+            # No image holds these weights as they lie here, so they are compared with how they were loaded.
+            with contextlib.suppress(SnapserveError):
+                part, storages = capture.describe(restore.take_inventory(upstream.model_of(worker), ""), "")
+                self._own_weights = Weights(part, storages, capture.Capture(part, storages).checksums)
+
+    def listen(self) -> tuple[str, str | None]:
+        """Its socket, and why its blocks cannot be moved."""
+        layers = upstream_scheduler.kv_pages(self._worker)
+        self._pages = Pages(layers) if layers else None
+        if self._path is None:
+            # Only the engine's own folder keeps other users out.
+            path, listener = os.path.join(tempfile.mkdtemp(), "rank"), socket.socket(socket.AF_UNIX)
+            listener.bind(path)
+            listener.listen()
+            threading.Thread(target=self._serve, args=(listener,), name="snapserve-rank", daemon=True).start()
+            self._path = path
+        return self._path, None if layers else "its attention backend does not keep a block in one piece"
+
+    def _serve(self, listener: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(OSError), listener.accept()[0] as connection:
+                connection.settimeout(_PEER_SECONDS)
+                self._reply(connection)
+
+    def _reply(self, connection: socket.socket) -> None:
+        with parcel.receive(connection) as (data, descriptors):
+            try:
+                answer = self._answer(messages.decode(data, messages.RankRequest), descriptors)
+            except Exception as error:
+                logger.warning("A migration's request failed: %r", error)
+                answer = messages.Failed(str(error) or repr(error), getattr(error, "exit_code", 1))
+        parcel.send(connection, *((answer.contents, answer) if isinstance(answer, Parcel) else (answer, None)))
+
+    def _answer(self, request: messages.RankRequest, descriptors: list[int]) -> object:
+        resident = residency.target()
+        weights = Weights(*resident) if resident else self._own_weights
+        match request:
+            case messages.Examine():
+                facts = {"KV layout": upstream_scheduler.kv_layout(self._worker)} | (weights.facts() if weights else {})
+                adapters = {number: _digest(each) for number, each in upstream_scheduler.adapters(self._worker).items()}
+                return messages.Examined(self._pages.block_size if self._pages else 0, facts, adapters)
+            case messages.Gather() if self._pages:
+                return self._pages.gather(request.blocks, request.on_host)
+            case messages.Scatter() if self._pages:
+                self._pages.scatter(Parcel(request.contents, descriptors.pop()), request.blocks)
+            case messages.GatherChanges() if weights:
+                return weights.gather()
+            case messages.ScatterChanges() if weights:
+                weights.scatter(Parcel(request.contents, descriptors.pop()))
+            case messages.Nothing():
+                pass
+            case _:
+                raise SnapserveError("its memory is not made of plain tensors")
+        return messages.Nothing()
+
+
+def _digest(tensors: list[torch.Tensor]) -> str:
+    digest = xxhash.xxh3_128()
+    for tensor in tensors:
+        digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,216 @@
+"""An API server's side of requests that can outlive it: it journals each step, and replays another's journal."""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from snapserve.errors import SnapserveError
+from snapserve.migration import messages
+from snapserve.migration.messages import Began, Body, Broken, End, Entry, Extent, Frame, Head, Step, Unmovable
+from snapserve_vllm import upstream, upstream_requests
+
+_FLUSH_SECONDS = 0.02  # Steps that make no event, as when the answer is not streamed, are sent this often.
+_BEGIN_SECONDS = 10
+_REPLAYED_AT_ONCE = 32
+_current: contextvars.ContextVar["_Stream | None"] = contextvars.ContextVar("snapserve stream", default=None)
+
+
+@dataclass
+class _Sequence:
+    request: str
+    prompt: bytes
+    outputs: list[int] = field(default_factory=list)
+    """Those that were replayed."""
+
+
+class _Stream:
+    """One HTTP request. Its answer goes to the gateway as frames."""
+
+    def __init__(self, send: Any, is_held: bool, is_dead: Callable[[], bool]) -> None:
+        self._send, self.is_held, self._is_dead = send, is_held, is_dead
+        self.sequences: dict[str, _Sequence] = {}
+        self.joining = asyncio.Lock()
+        self.is_over = False
+        self._frames: list[Frame] = []
+        self._head: Head | None = None
+        self._body = bytearray()
+        self._sending = asyncio.Lock()
+
+    def put(self, frame: Frame) -> None:
+        if not self.is_over:
+            self._frames.append(frame)
+            self.is_over = isinstance(frame, End | Broken)
+
+    async def flush(self) -> None:
+        async with self._sending:
+            if frames := self._frames:
+                self._frames = []
+                await self._send(
+                    {"type": "http.response.body", "body": messages.encode_frames(frames), "more_body": True}
+                )
+
+    async def keep_flushing(self) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            await self.flush()
+
+    async def answer(self, event: dict[str, Any]) -> None:
+        """Stands in for the server's `send`. An answer that is not streamed goes whole or not at all."""
+        if self._is_dead():
+            self.put(Broken("its engine died"))
+        if event["type"] == "http.response.start":
+            self._head = Head(
+                event["status"], [(k.decode("latin-1"), v.decode("latin-1")) for k, v in event["headers"]]
+            )
+            if dict(self._head.headers).get("content-type", "").startswith("text/event-stream"):
+                self.put(self._head)
+                self._head = None
+        else:
+            self._body += event.get("body", b"")
+            is_last = not event.get("more_body")
+            if self._head and is_last:
+                self.put(self._head)
+            if self._body and (is_last or not self._head):
+                self.put(Body(bytes(self._body)))
+                self._body.clear()
+            if is_last:
+                self.put(End())
+        await self.flush()
+
+
+class Streams:
+    def __init__(self, app: Any) -> None:
+        self._frontend = upstream.Frontend(app)
+        self._engine = upstream_requests.Requests(app, self._on_request, self._on_output)
+        self._streams: dict[str, _Stream] = {}
+        self._owners: dict[str, tuple[_Stream, str]] = {}
+
+    async def serve(self, header: str, app: Any, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        name = header.removeprefix(messages.HELD)
+        self._streams[name] = stream = _Stream(send, name != header, lambda: self._engine.is_dead)
+        _current.set(stream)
+        flushing = asyncio.create_task(stream.keep_flushing())
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": []})
+            await app(scope, receive, stream.answer)
+            await stream.flush()
+            await send({"type": "http.response.body", "body": b""})
+        finally:
+            flushing.cancel()
+            stream.is_over = True
+            _current.set(None)
+            del self._streams[name]
+            for sequence in stream.sequences.values():
+                del self._owners[sequence.request]
+
+    async def _on_request(self, request: upstream_requests.Request, send: upstream_requests.Send) -> None:
+        if (stream := _current.get()) is None:
+            return await send()
+        name, began = self._engine.begin(request, lambda: stream.put(Broken("its engine is shutting down")))
+        async with stream.joining:
+            if stream.is_held:
+                await self._ask(messages.Park(name))
+            if began.sequence in stream.sequences:
+                stream.put(Unmovable())
+            else:
+                stream.sequences[began.sequence], self._owners[name] = (
+                    _Sequence(name, began.prompt),
+                    (stream, began.sequence),
+                )
+                stream.put(began)
+            return await send()
+
+    def _on_output(self, request: str) -> Callable[[Step | None], None] | None:
+        if request not in self._owners:
+            return None
+        stream, sequence = self._owners[request]
+
+        def note(step: Step | None) -> None:
+            if step:
+                step.sequence = sequence
+            if step is None or step.tokens or step.finish is not None:
+                stream.put(step or Unmovable())
+
+        return note
+
+    async def _ask(self, order: messages.SchedulerOrder, kind: Any = Any) -> Any:
+        return messages.decode(await self._engine.order(messages.encode(order)), kind)
+
+    async def obey(self, order: messages.Order) -> object:
+        match order:
+            case messages.Describe():
+                return await self._describe()
+            case messages.Follow():
+                follows = await asyncio.gather(*map(self._follow, order.journals, order.journals.values()))
+                return [name for name, does in zip(order.journals, follows, strict=True) if not does]
+            case messages.Survey():
+                return await self._survey(order)
+            case messages.Adopt():
+                return await self._adopt(order)
+        return await self._ask(order)
+
+    async def _describe(self) -> messages.Layout:
+        obstacle = await self._ask(messages.Describe())
+        ranks = await self._frontend.call_workers("snapserve_listen")
+        obstacle = obstacle or next(filter(None, (reason for _, reason in ranks)), None)
+        return messages.Layout([socket for socket, _ in ranks], self._engine.adapters, obstacle)
+
+    async def _follow(self, name: str, journal: list[Entry]) -> bool:
+        stream = self._streams.get(name)
+        if stream is None or not stream.is_held:
+            return False
+        for number, entry in enumerate(journal, 1):
+            if isinstance(entry, Began):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_BEGIN_SECONDS):
+                        while not (entry.sequence in stream.sequences or stream.is_over):
+                            await asyncio.sleep(0.002)
+                # A chat template may put the date into the prompt.
+                if entry.sequence not in stream.sequences or stream.sequences[entry.sequence].prompt != entry.prompt:
+                    return False
+            else:
+                sequence = stream.sequences[entry.sequence]
+                sequence.outputs += entry.tokens
+                self._engine.replay(sequence.request, entry)
+            if not number % _REPLAYED_AT_ONCE:
+                await asyncio.sleep(0)
+        if ended := [s.request for s in stream.sequences.values() if not self._engine.is_running(s.request)]:
+            async with stream.joining:
+                await self._engine.abort(ended)
+        return True
+
+    async def _survey(self, order: messages.Survey) -> dict[str, dict[str, Extent]]:
+        places = {
+            sequence.request: (name, key)
+            for name in order.sequences.keys() & self._streams.keys()
+            for key, sequence in self._streams[name].sequences.items()
+            if key in order.sequences[name]
+        }
+        asked = {request: order.sequences[name][key] for request, (name, key) in places.items()}
+        found: dict[str, dict[str, Extent]] = {}
+        for request, extent in (
+            await self._ask(messages.SurveyRequests(asked, order.is_last), dict[str, Extent])
+        ).items():
+            found.setdefault(places[request][0], {})[places[request][1]] = extent
+        return found
+
+    async def _adopt(self, order: messages.Adopt) -> dict[str, int]:
+        streams = {name: self._streams[name] for name in order.streams if name in self._streams}
+        if any(not stream.is_held for stream in streams.values()):
+            raise SnapserveError("a stream has been adopted already")
+        async with contextlib.AsyncExitStack() as held:
+            for stream in streams.values():
+                await held.enter_async_context(stream.joining)
+                stream.is_held = False
+            requests = {
+                sequence.request: (sequence.outputs, order.streams[name].get(key))
+                for name, stream in streams.items()
+                for key, sequence in stream.sequences.items()
+            }
+            again = await self._ask(messages.AdoptRequests(requests, order.landed))
+        return {
+            name: sum(again.get(s.request, 0) for s in stream.sequences.values()) for name, stream in streams.items()
+        }

@@ -1,0 +1,132 @@
+"""Commands on running requests and their KV cache: migrate, drain, checkpoint and restore."""
+
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from snapserve import settings
+from snapserve.cli import terminal
+from snapserve.cli.phases import Phases
+from snapserve.cli.terminal import json_option, note, printable
+from snapserve.cli.transfers import split_addresses, token_option, transport_option
+from snapserve.errors import NotFoundError
+from snapserve.fleet import asking, client, messages
+from snapserve.units import count, format_size, some_of
+
+
+def _deadline_option(text: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--deadline", type=terminal.seconds, default="30s", show_default=True, metavar="TIME", help=text
+    )
+
+
+def _print(report: msgspec.Struct, as_json: bool, text: str) -> None:
+    terminal.print_json(msgspec.structs.asdict(report)) if as_json else click.echo(printable(text))
+
+
+@click.command()
+@click.argument("replica")
+@click.option("--to", metavar="REPLICA", help="A replica or standby here, or another host's node: HOST:PORT[/REPLICA].")
+@_deadline_option("What cannot be copied by then is recomputed.")
+@transport_option
+@token_option
+@json_option
+def migrate(
+    replica: str, to: str | None, deadline: float, transport: str, token_file: Path | None, as_json: bool
+) -> None:
+    """Move a replica's requests to another, with their KV cache, while they run.
+
+    Without --to, a standby is woken, or a replica with room is picked, or a new one is started.
+    The emptied replica then stands by.
+    """
+    with Phases() as phases:
+        report = asking.migrate(settings.home(), replica, to, deadline, token_file, transport, phases.show)
+    left = f" Left to finish there: {count(report.left, 'request')}." if report.left else ""
+    _print(report, as_json, report.summary + left)
+
+
+@click.command()
+@click.argument("node", required=False)
+@click.option("--to", multiple=True, metavar="HOST:PORT,...", help="Other hosts' nodes.  [default: SNAPSERVE_REMOTE]")
+@_deadline_option("The engines are stopped by then.")
+@transport_option
+@token_option
+@json_option
+def drain(
+    node: str | None, to: tuple[str, ...], deadline: float, transport: str, token_file: Path | None, as_json: bool
+) -> None:
+    """Empty this host: move its requests to other hosts, and stop its engines.
+
+    The gateway stays, for the clients that are connected to it. `scale` brings a deployment back.
+    NODE is this host's name, as `ps --json` gives it.
+    """
+    if node not in (None, here := socket.gethostname()):
+        raise NotFoundError(f"This host is {here}, and not {node}. Run `snapserve drain` on the host to be emptied.")
+    request = messages.Drain(deadline, asking.peers(split_addresses(to) or settings.remotes(), token_file, transport))
+    if connection := client.connect(settings.home()):
+        with connection, Phases() as phases:
+            report = connection.ask(request, messages.Drained, phases.show)
+    else:
+        report = messages.Drained([])
+    if report.held:
+        note(f"Warning: {count(report.held, 'stream')} found no place in time. The gateway resumes them when it can.")
+    if report.ended:
+        note(f"Warning: {count(report.ended, 'request')} could neither move nor finish, and ended with an error.")
+    moved = f"{report.requests} moved ({report.recomputed_requests} of them recomputed), {report.finished} finished"
+    _print(report, as_json, f"Stopped {count(len(report.replicas), 'replica')}. Requests: {moved}.")
+
+
+@click.command()
+@click.argument("replica")
+@click.option("--name", help="It replaces a checkpoint of this name.  [default: REPLICA-checkpoint]")
+@json_option
+def checkpoint(replica: str, name: str | None, as_json: bool) -> None:
+    """Store a replica's KV cache, and any weights that were changed in place, while it serves."""
+    with client.connect_or_fail(settings.home()) as connection:
+        report = connection.ask(messages.WriteCheckpoint(replica, name), messages.Checkpointed)
+    sizes = f"{count(report.blocks, 'block')}, {format_size(report.size)}, {format_size(report.bytes_added)} of it new"
+    changed = f" Changed weights: {some_of(report.changed_weights)}." if report.changed_weights else ""
+    _print(report, as_json, f"Stored {report.name} as {report.id[:12]}: {sizes}, in {report.seconds:.1f} s.{changed}")
+
+
+@click.command()
+@click.argument("checkpoint", metavar="NAME")
+@click.option("--name", help="The deployment to add the replica to. By default the one that was checkpointed.")
+@terminal.gateway_options
+@terminal.timeout_option
+@json_option
+def restore(
+    checkpoint: str,
+    name: str | None,
+    host: str | None,
+    port: int | None,
+    api_keys: tuple[str, ...],
+    timeout: float,
+    as_json: bool,
+) -> None:
+    """Add a replica whose prefix cache holds a checkpoint. Its deployment is started if need be."""
+    from snapserve.cli import launch
+    from snapserve.migration.checkpoint import Checkpoint
+    from snapserve.snapshot.image import Image
+    from snapserve.snapshot.store import Store, check_name
+
+    with Checkpoint(Image.named(store := Store(), checkpoint)) as stored:
+        record = stored.record
+        options = {"host": host, "port": port, "share_gpu": record.share_gpu, "migration": True}
+        warm = launch.request(record.arguments, timeout, api_keys, Path(record.folder), **options)
+        warm.name, warm.image = name or record.deployment, record.source
+        warm.checkpoint, warm.changes = stored.image.id, stored.changes
+        check_name(warm.name)
+        with launch.send(store, messages.Restore(warm), Phases(), messages.Restored) as (report, _):
+            if report.blocks_left_out:
+                note(f"Warning: its KV cache had no room for the coldest {count(report.blocks_left_out, 'block')}.")
+            if not as_json:
+                note(f"{report.replica} serves {report.deployment}, with {count(report.blocks, 'block')} cached, at:")
+            _print(report, as_json, report.url or "")
+
+
+COMMANDS = (migrate, drain, checkpoint, restore)

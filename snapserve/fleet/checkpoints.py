@@ -1,0 +1,99 @@
+"""Writing a replica's KV cache and changed weights to the store while it serves, and giving them to another."""
+
+import asyncio
+import contextlib
+import time
+from typing import TYPE_CHECKING
+
+from snapserve.errors import InputError, SnapserveError, error_for
+from snapserve.fleet.courier import check_same, most_blocks
+from snapserve.fleet.messages import Checkpointed, Restored
+from snapserve.fleet.port import InTurn, LocalPort
+from snapserve.migration import messages
+from snapserve.migration.checkpoint import Checkpoint, Rank, Record, Writer
+from snapserve.migration.messages import BLOCKS, Keys
+from snapserve.migration.ranks import Ranks
+from snapserve.snapshot.image import Image
+
+if TYPE_CHECKING:
+    from snapserve.fleet.replica import Replica
+
+
+async def write(replica: "Replica", name: str) -> Checkpointed:
+    revision, request, started = replica.revision, replica.revision.recipe.request, time.monotonic()
+    with contextlib.ExitStack() as held:
+        async with replica.visit(BLOCKS) as port:
+            if not replica.is_open:
+                raise SnapserveError("it has stopped serving")
+            engine = await port.describe()
+            if engine.obstacle:
+                raise InputError(engine.obstacle)
+            record = Record(
+                *(request.name, revision.source.id, request.arguments, request.folder, request.share_gpu),
+                needs_key=bool(request.api_keys),
+                adapters=revision.loads_of(replica.models),
+                facts=revision.recipe.facts_of_blocks | engine.facts,
+                ranks=[Rank() for _ in engine.block_sizes],
+            )
+            writer, in_turn = await asyncio.to_thread(Writer, revision.source.store, name, record), InTurn()
+            held.callback(in_turn.close, writer.close)
+            keys: Keys = await port.ask(messages.Freeze(), Keys)
+            for at in range(0, len(keys), most := most_blocks(engine)):
+                found: list[int | None] = await port.ask(messages.Hold(batch := keys[at : at + most]), list[int | None])
+                blocks = {key: block for key, block in zip(batch, found, strict=True) if block is not None}
+                if blocks:
+                    parcels = await port.on_ranks(Ranks.gather, list(blocks.values()), True)
+                    # In the order in which they lay, so that the cache goes on evicting as it would have.
+                    await port.release(keys=batch[::-1])
+                    await in_turn(writer.add_blocks, list(blocks), parcels)
+            await in_turn(writer.add_changes, await port.on_ranks(Ranks.gather_changes))
+            if (await port.describe()).facts != engine.facts:
+                raise SnapserveError("its weights or adapters changed meanwhile")
+        bases = [revision.source.id, *sorted({weights.image.id for weights in revision.weights.values()})]
+        stored = await in_turn(writer.commit, bases)
+    return Checkpointed(
+        *(stored.id, name, replica.id, bases[-1], len(record.keys), stored.size, stored.bytes_added),
+        changed_weights=sorted({tensor for rank in record.ranks for tensor, _, _ in rank.changes}),
+        seconds=round(time.monotonic() - started, 3),
+    )
+
+
+async def change_weights(replica: "Replica") -> None:
+    """A revision that was restored with changed weights gives them to each engine, after its canary."""
+    revision = replica.revision
+    if revision.changes and replica.engine:
+        with contextlib.closing(LocalPort(replica.engine)) as port:
+            with await asyncio.to_thread(Checkpoint, Image(revision.source.store, revision.changes.id)) as checkpoint:
+                parcels = await asyncio.to_thread(list, checkpoint.changed_weights())
+            await port.on_ranks(Ranks.scatter_changes, parcels)
+            if not await port.ask(messages.Forget(), bool):
+                raise SnapserveError(f"The prefix cache of {replica.id} could not be emptied.")
+
+
+async def fill(replica: "Replica", image: str) -> Restored:
+    """The hottest blocks first, for as long as its cache has room."""
+    checkpoint, in_turn = await asyncio.to_thread(Checkpoint, Image(replica.revision.source.store, image)), InTurn()
+    record, blocks, size = checkpoint.record, 0, 0
+    try:
+        async with replica.visit(BLOCKS) as port:
+            engine = await port.describe()
+            check_same(record.facts, replica.revision.recipe.facts_of_blocks | engine.facts)
+            hottest = list(range(len(record.keys)))[::-1]
+            for at in range(0, len(hottest), most := most_blocks(engine)):
+                numbers = hottest[at : at + most]
+                order = messages.Reserve([record.keys[number] for number in numbers], spares=True)
+                places: list[int | None] = await port.ask(order, list[int | None])
+                if owed := {n: place for n, place in zip(numbers, places, strict=False) if place is not None}:
+                    await port.scatter(await in_turn(checkpoint.blocks, list(owed)), list(owed.values()))
+                    await port.ask(messages.Publish([record.keys[number] for number in owed]), None)
+                await port.release(cold=True)
+                blocks, size = blocks + len(places), size + len(owed) * sum(engine.block_sizes)
+                if len(places) < len(numbers):
+                    break
+    except SnapserveError as error:
+        raise error_for(
+            error.exit_code, f"{replica.id} cannot take the checkpoint: {str(error).rstrip('.')}."
+        ) from None
+    finally:
+        in_turn.close(checkpoint.__exit__)
+    return Restored(replica.id, replica.revision.recipe.request.name, None, blocks, len(record.keys) - blocks, size)

@@ -1,0 +1,81 @@
+"""In a node's process: another host's agent visits a replica here. KV blocks never pass through this host's agent."""
+
+import contextlib
+import http.client
+import socket
+from pathlib import Path
+
+from snapserve.errors import InputError, NotFoundError, SnapserveError
+from snapserve.fleet import client
+from snapserve.fleet.messages import MIGRATION_ROUTE, SECRET_HEADER, Entrance, Offers
+from snapserve.migration import crossing, messages
+from snapserve.migration.messages import BLOCKS, HTTP, Deliver, Layout, Seek, Visit
+from snapserve.migration.parcel import Parcel
+from snapserve.migration.ranks import Ranks
+from snapserve.multicast.messages import Guest
+from snapserve.multicast.wire import Wire
+
+_IDLE_SECONDS = 10
+_ENGINE_SECONDS = 120
+
+
+def receive(home: Path, wire: Wire, first: Guest) -> None:
+    request: Seek | Visit = messages.decode(crossing.hear(wire, 0, first), Seek | Visit)
+    if (agent := client.connect(home)) is None:
+        raise NotFoundError("No deployment is running there.")
+    # The agent counts the guest, and keeps what it has reserved, until this connection ends.
+    with agent:
+        agent.socket.settimeout(_ENGINE_SECONDS)
+        if isinstance(request, Seek):
+            return crossing.say(wire, agent.ask(request, Offers).offers)
+        entrance = agent.ask(request, Entrance)
+        if request.purpose != HTTP:
+            return _obey(wire, entrance, request.purpose == BLOCKS)
+        with _connect(entrance) as engine:
+            return crossing.pump(wire, engine)
+
+
+def _obey(wire: Wire, entrance: Entrance, takes_blocks: bool) -> None:
+    ranks, sizes = None, list[int]()
+    while True:
+        data = crossing.hear(wire, _IDLE_SECONDS)
+        order: messages.Order | Deliver = messages.decode(data, messages.Order | Deliver)
+        if not (takes_blocks or isinstance(order, messages.Follow | messages.Adopt)):
+            raise InputError("This visit is not for blocks.")
+        if isinstance(order, messages.Describe):
+            ranks = Ranks(messages.decode(_post(entrance, data), Layout))
+            sizes = (description := ranks.describe()).block_sizes
+            crossing.say(wire, description)
+        elif isinstance(order, Deliver):
+            fits = [each.size for each in order.contents] == [size * len(order.blocks) for size in sizes]
+            if ranks is None or not fits or not all(each.on_host for each in order.contents):
+                raise InputError("These blocks are not of the size that the engine has.")
+            parcels = list(map(Parcel.blank, order.contents))
+            for parcel in parcels:
+                crossing.take(wire, parcel, order.transport)
+            ranks.scatter(parcels, order.blocks)
+            crossing.say(wire, None)
+        else:
+            crossing.say(wire, _post(entrance, data))
+
+
+def _connect(entrance: Entrance) -> socket.socket:
+    with contextlib.ExitStack() as undo:
+        engine = undo.enter_context(socket.socket(socket.AF_UNIX))
+        engine.settimeout(_ENGINE_SECONDS)
+        engine.connect(entrance.socket)
+        undo.pop_all()
+    return engine
+
+
+def _post(entrance: Entrance, order: bytes) -> bytes:
+    with contextlib.closing(http.client.HTTPConnection("replica")) as engine:
+        try:
+            engine.sock, engine.auto_open = _connect(entrance), False
+            engine.request("POST", MIGRATION_ROUTE, order, {SECRET_HEADER: entrance.secret})
+            answer = (response := engine.getresponse()).read()
+        except (OSError, http.client.HTTPException):
+            raise SnapserveError("its process does not answer") from None
+    if response.status != 200:
+        raise SnapserveError(answer.decode(errors="replace"))
+    return answer

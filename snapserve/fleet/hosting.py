@@ -1,0 +1,57 @@
+"""The agent's side of a guest: which replicas another host may use, and counting it while it does."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from snapserve.errors import InputError, SnapserveError
+from snapserve.fleet.courier import check_same
+from snapserve.fleet.deployment import Deployment
+from snapserve.fleet.messages import LOAD_ADAPTER, Entrance, Offers
+from snapserve.fleet.replica import Replica
+from snapserve.migration.messages import Facts, Offer, Seek, Visit
+
+
+def _check(facts: Facts, deployment: Deployment) -> None:
+    try:
+        check_same(facts, deployment.revision.recipe.facts)
+    except InputError as error:
+        raise InputError(f"{deployment.name} there cannot take this host's requests: {error}.") from None
+    if obstacle := deployment.revision.recipe.migration_obstacle:
+        raise InputError(f"{deployment.name} there takes no requests from other hosts, because {obstacle}.")
+
+
+async def offer(deployment: Deployment, request: Seek) -> Offers:
+    revision = deployment.revision
+    _check(request.facts, deployment)
+    is_full = all(replica.running >= replica.capacity for replica in deployment.serving)
+    if is_full and not deployment.is_changing and deployment.has_standby:
+        async with deployment.turn():
+            await deployment.add_one()
+            deployment.settle_count()
+    replicas = [replica for replica in deployment.serving if replica.revision is revision]
+    present = revision.loads_of(deployment.models)
+    if missing := [(LOAD_ADAPTER, body) for body in request.adapters if body not in present]:
+        revision.adapters += missing
+        for replica in replicas:
+            if replica.engine:
+                await replica.engine.catch_up_on_adapters(revision)
+                await replica.refresh_models()
+    if not replicas:
+        raise SnapserveError(f"No replica of {deployment.name} is serving there.")
+    return Offers([Offer(r.id, max(r.capacity - r.running, 0), sorted(r.models)) for r in replicas])
+
+
+@contextlib.asynccontextmanager
+async def enter(replica: Replica, request: Visit) -> AsyncIterator[Entrance]:
+    def check() -> None:
+        check_same(request.facts, replica.revision.recipe.facts)
+        if not replica.is_open or replica.revision.recipe.migration_obstacle:
+            raise SnapserveError(f"{replica.id} takes no requests.")
+
+    # Before waiting for it too, or two replicas that are sent to each other would wait for ever.
+    check()
+    async with replica.visit(request.purpose):
+        check()
+        assert replica.engine is not None
+        with replica.counted():
+            yield replica.engine.entrance

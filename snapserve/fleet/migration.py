@@ -1,0 +1,246 @@
+"""Doing each step of a migration: requests move from one replica to another, with their KV cache."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from snapserve.errors import SnapserveError, error_for
+from snapserve.fleet.away import Place
+from snapserve.fleet.courier import Courier
+from snapserve.fleet.messages import Event, Migrated
+from snapserve.fleet.replica import Replica
+from snapserve.fleet.stream import Attempt, Stream
+from snapserve.migration import messages, plan
+from snapserve.migration.messages import BLOCKS, Extent, Keys, Kv
+from snapserve.migration.plan import Choice
+from snapserve.migration.protocol import Copied, Protocol, Step
+
+logger = logging.getLogger("snapserve")
+
+_LONGEST_HOLD = 5  # Streams stand still meanwhile, so a destination that is slower than this is given up.
+_LAST_COPY_SECONDS = 0.5
+_RELEASE_SECONDS = 90
+
+
+@dataclass
+class _Move:
+    stream: Stream
+    owner: Attempt
+    shadow: Attempt
+    kv: dict[str, Kv] = field(default_factory=dict)
+    is_copied: bool = True
+
+    @property
+    def is_on(self) -> bool:
+        return self.stream.owner is self.owner and self.stream.shadow is self.shadow
+
+    @property
+    def keys(self) -> Keys:
+        return [key for kv in self.kv.values() for key in kv.keys]
+
+
+class Migration:
+    """Used once. No new request may reach the source meanwhile."""
+
+    def __init__(
+        self,
+        source: Replica,
+        destination: Place,
+        streams: list[Stream],
+        deadline: float,
+        warms: bool = True,
+        stays_until: float = 0,
+    ) -> None:
+        """If it `warms`, the prefix cache follows. Requests that end before `stays_until` may be left to."""
+        self._source, self._destination, self._streams = source, destination, streams
+        self._protocol, self._stays_until = Protocol(deadline, warms), stays_until
+        # The handover needs the rest.
+        self._copies_until = deadline - min(0.3 * (deadline - time.monotonic()), 3 * _LAST_COPY_SECONDS)
+        self._visits = contextlib.AsyncExitStack()
+        self._all: list[_Move] = []
+        self._landed: Keys = []
+        self._recomputed: dict[str, int] = {}
+        self._held_at = 0.0
+        self._report = Migrated(source.id, destination.id)
+
+    @property
+    def _moves(self) -> list[_Move]:
+        """A request may end, or lose its client or a replica, at any time."""
+        return [move for move in self._all if move.is_on]
+
+    async def run(self) -> Migrated:
+        """If this raises before the commit, the source has gone on as if nothing had happened."""
+        protocol, started, failure = self._protocol, time.monotonic(), None
+        while (step := protocol.step) is not Step.DONE:
+            if step in (Step.PREPARE, Step.COPY, Step.HOLD, Step.WARM):
+                self._source.revision.on_event(Event(step.value, self._source.id))
+            try:
+                async with asyncio.timeout(self._time_for(step)):
+                    copied = await STEPS[step](self)
+                protocol.succeeded(time.monotonic(), copied)
+            except (Exception, asyncio.CancelledError) as error:
+                logger.info("The migration of %s failed while %s: %r", self._source.id, step.value, error)
+                failure = failure or (step, error)
+                protocol.failed()
+        if failure and (not protocol.has_committed or isinstance(failure[1], asyncio.CancelledError)):
+            raise self._explained(*failure)
+        self._report.rounds, self._report.seconds = protocol.rounds, round(time.monotonic() - started, 3)
+        return self._report
+
+    def _time_for(self, step: Step) -> float:
+        if step in (Step.HOLD, Step.ADOPT, Step.COMMIT, Step.UNDO):
+            return _LONGEST_HOLD
+        return _RELEASE_SECONDS if step is Step.RELEASE else self._protocol.deadline - time.monotonic()
+
+    def _explained(self, step: Step, error: BaseException) -> BaseException:
+        if not isinstance(error, SnapserveError | TimeoutError):
+            return error
+        cause = str(error).rstrip(".") or f"it was not done {step.value} in time"
+        text = f"{self._source.id} was not migrated to {self._destination.id}: {cause}. Its requests go on."
+        return error_for(getattr(error, "exit_code", 1), text)
+
+    async def _prepare(self) -> None:
+        source = await self._visits.enter_async_context(self._source.visit(BLOCKS))
+        destination = await self._visits.enter_async_context(self._destination.visit(BLOCKS))
+        if self._destination.state != "serving":
+            raise SnapserveError("that replica has stopped serving")
+        self._courier = Courier(source, destination, *await asyncio.gather(source.describe(), destination.describe()))
+        self._report.recomputed_because = self._courier.obstacle
+        for stream in self._streams:
+            if stream.owner and stream.owner.replica is self._source and stream.transcript.is_movable:
+                self._destination.running += 1
+                self._all.append(_Move(stream, stream.owner, stream.open_shadow(self._destination)))
+        for move in self._all:
+            await move.shadow.opened.wait()
+
+    async def _copy(self) -> Copied:
+        courier, started = self._courier, time.monotonic()
+        await self._follow()
+        await self._survey(is_last=False)
+        landed = await courier.carry(self._copies_until, to_measure=True)
+        self._choose()
+        landed += await courier.carry(self._copies_until)
+        await courier.destination.ask(messages.Publish(landed), None)
+        return Copied(len(landed), sum(len(move.kv) for move in self._moves), time.monotonic() - started)
+
+    def _choose(self) -> None:
+        courier, moves, now = self._courier, [move for move in self._moves if move.is_copied], time.monotonic()
+        loads = []
+        for move in moves:
+            tokens, keys = sum(kv.tokens for kv in move.kv.values()), move.keys
+            growth = move.stream.tokens_a_second * courier.block_size * len(keys) / max(tokens, 1)
+            loads.append(plan.Load(courier.block_size * len(courier.owed.keys() & keys), growth, move.stream.ends_in))
+        choices = plan.choose(loads, courier.rate, max(self._copies_until - now, 0), self._stays_until - now)
+        for move, choice in zip(moves, choices, strict=True):
+            if choice is Choice.FINISH:
+                move.stream.drop_shadow()
+            elif choice is Choice.RECOMPUTE:
+                move.is_copied, self._report.recomputed_because = False, "the link was too slow for the deadline"
+        wanted = {key for move in self._moves if move.is_copied for key in move.keys}
+        courier.owed = {key: places for key, places in courier.owed.items() if key in wanted}
+
+    async def _hold(self) -> None:
+        await self._follow()
+        self._held_at = time.monotonic()
+        for move in self._moves:
+            move.stream.hold()
+        following = asyncio.ensure_future(self._follow())
+        try:
+            await self._survey(is_last=True)
+            self._landed = await self._courier.carry(time.monotonic() + _LAST_COPY_SECONDS)
+            await following
+        finally:
+            following.cancel()
+
+    async def _follow(self) -> None:
+        journals = {move.shadow.name: move.shadow.news() for move in self._moves}
+        lost: list[str] = await self._courier.destination.ask(messages.Follow(journals), list[str])
+        for move in self._moves:
+            if move.shadow.name in lost or not move.stream.transcript.is_movable:
+                move.stream.drop_shadow()
+
+    async def _survey(self, is_last: bool) -> None:
+        """Find the blocks that have been filled since the last time, and reserve their places."""
+        moves, blocks = [move for move in self._moves if move.is_copied], dict[bytes, int]()
+        if self._courier.obstacle or not moves:
+            return
+        sequences = {
+            move.owner.name: {
+                sequence: (len(move.kv.setdefault(sequence, Kv(0, [])).keys), outputs)
+                for sequence, outputs in move.stream.transcript.outputs.items()
+            }
+            for move in moves
+        }
+        found: dict[str, dict[str, Extent]] = await self._courier.source.ask(
+            messages.Survey(sequences, is_last), dict[str, dict[str, Extent]]
+        )
+        for move in moves:
+            for sequence, extent in found.get(move.owner.name, {}).items():
+                kv = move.kv[sequence]
+                # A preempted sequence has less than before. What was copied of it still holds.
+                kv.tokens, kv.keys = max(kv.tokens, extent.tokens), kv.keys + extent.keys
+                blocks |= dict(zip(extent.keys, extent.blocks, strict=True))
+        await self._courier.reserve(blocks)
+
+    async def _adopt(self) -> None:
+        for move in self._moves:
+            if move.owner.has_ended:
+                move.stream.drop_shadow()
+        order = messages.Adopt({move.shadow.name: move.kv for move in self._moves}, self._landed)
+        self._recomputed = await self._courier.destination.ask(order, dict[str, int])
+
+    async def _commit(self) -> None:
+        report = self._report
+        for move in self._moves:
+            if move.shadow.name in self._recomputed:
+                move.stream.commit()
+                report.requests += 1
+                report.recomputed_requests += bool(self._recomputed[move.shadow.name])
+                report.recomputed_tokens += self._recomputed[move.shadow.name]
+        await self._undo()
+        report.pause_ms = round(1000 * (time.monotonic() - self._held_at), 1) if report.requests else 0
+        report.left, report.bytes = self._source.running, self._courier.bytes_moved
+        because = report.recomputed_because or "the source had dropped their KV cache, or it was not all their state"
+        report.recomputed_because = because if report.recomputed_tokens else None
+
+    async def _warm(self) -> None:
+        courier = self._courier
+        if courier.obstacle:
+            return
+        await self._let_go(cold=False)
+        keys: Keys = await courier.source.ask(messages.Hottest(), Keys)
+        goes_on, before = True, courier.bytes_moved
+        while keys and goes_on:
+            batch, keys = keys[: courier.most], keys[courier.most :]
+            held: list[int | None] = await courier.source.ask(messages.Hold(batch), list[int | None])
+            blocks = {key: block for key, block in zip(batch, held, strict=True) if block is not None}
+            goes_on = await courier.reserve(blocks, spares=True)
+            await courier.destination.ask(messages.Publish(await courier.carry(self._copies_until)), None)
+            goes_on, self._report.cache_bytes = goes_on and not courier.owed, courier.bytes_moved - before
+            await self._let_go(cold=True)
+
+    async def _let_go(self, cold: bool) -> None:
+        self._courier.owed = {}
+        await asyncio.gather(self._courier.source.release(cold), self._courier.destination.release(cold))
+
+    async def _undo(self) -> None:
+        for move in self._moves:
+            move.stream.drop_shadow()
+
+    async def _release(self) -> None:
+        await self._visits.aclose()
+
+
+STEPS: dict[Step, Callable[[Migration], Awaitable[Copied | None]]] = {
+    Step.PREPARE: Migration._prepare,
+    Step.COPY: Migration._copy,
+    Step.HOLD: Migration._hold,
+    Step.ADOPT: Migration._adopt,
+    Step.COMMIT: Migration._commit,
+    Step.WARM: Migration._warm,
+    Step.UNDO: Migration._undo,
+    Step.RELEASE: Migration._release,
+}

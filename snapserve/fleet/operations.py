@@ -1,0 +1,91 @@
+"""What the node agent does for `migrate`, `drain`, `checkpoint` and `restore`."""
+
+import asyncio
+import contextlib
+
+import msgspec
+
+from snapserve.errors import InputError, SnapserveError, error_for
+from snapserve.fleet import checkpoints, messages, moves
+from snapserve.fleet.agent import Agent, Say, attended
+from snapserve.fleet.deployment import Deployment
+from snapserve.fleet.messages import LOAD_ADAPTER, Warm
+from snapserve.migration.checkpoint import Checkpoint
+from snapserve.snapshot.image import Image
+
+_PATIENCE_SECONDS = 1800  # For an engine to start. The steps of a migration have deadlines of their own.
+_LAST_STREAMS_SECONDS = 300
+
+
+async def migrate(agent: Agent, request: messages.Migrate, say: Say) -> messages.Migrated:
+    source = agent.replica(request.replica)
+    to = agent.replica(request.to) if request.to and not request.peers else None
+    async with attended(deployment := agent.deployment_of(source), request.seconds + _PATIENCE_SECONDS, say):
+        return await moves.migrate(deployment, source, to, request)
+
+
+async def drain(agent: Agent, request: messages.Drain, say: Say) -> messages.Drained:
+    """It goes on if the command is interrupted, because half a drain helps nobody."""
+
+    async def all_of_it() -> messages.Drained:
+        report = await moves.drain(agent.served, request.seconds, request.peers)
+        await asyncio.gather(*(replica.stop(0) for replica in agent.roster.pool))
+        return report
+
+    async with contextlib.AsyncExitStack() as listening:
+        for deployment in agent.served:
+            await listening.enter_async_context(attended(deployment, request.seconds + _PATIENCE_SECONDS, say))
+        return await agent.roster.carry_out(all_of_it())
+
+
+async def leave(deployments: list[Deployment]) -> None:
+    """Before the agent exits: drain those that have somewhere to go. Their streams still need the gateway."""
+    leaving = [d for d in deployments if (d.request.peers or d.away.peers) and d.request.migrates and not d.is_stopping]
+    await moves.drain(leaving, moves.USUAL_SECONDS, None)
+    await asyncio.gather(*(deployment.finish_streams(_LAST_STREAMS_SECONDS) for deployment in leaving))
+
+
+async def checkpoint(agent: Agent, request: messages.WriteCheckpoint) -> messages.Checkpointed:
+    moves.check_movable(replica := agent.replica(request.replica), "checkpointed")
+    try:
+        return await checkpoints.write(replica, request.name or f"{replica.id}-checkpoint")
+    except (SnapserveError, OSError) as error:
+        text = f"{replica.id} was not checkpointed: {str(error).rstrip('.')}."
+        raise error_for(getattr(error, "exit_code", 1), text) from None
+
+
+async def restore(agent: Agent, request: Warm, say: Say) -> messages.Restored:
+    """One more replica. If that fails, it is taken away again."""
+    assert request.checkpoint is not None
+    with await asyncio.to_thread(Checkpoint, Image(agent.store, request.checkpoint)) as stored:
+        running = next((deployment for deployment in agent.served if deployment.name == request.name), None)
+        if running:
+            keys, shares = request.api_keys or running.request.api_keys, running.request.share_gpu
+            request = msgspec.structs.replace(request, api_keys=keys, share_gpu=shares, migration=None)
+            if changed := running.differences(request):
+                raise InputError(f"{running.name} is running with other {' and '.join(changed)}. Give another --name.")
+            if obstacle := running.revision.recipe.migration_obstacle:
+                raise InputError(f"{running.name} cannot take a checkpoint, because {obstacle}. Give another --name.")
+            await agent.gateway.listen(request.host, request.port)
+        if stored.record.needs_key and not request.api_keys:
+            raise InputError("The checkpoint is of a deployment that needed an API key. Give one with --api-key.")
+        deployment = running or await agent.warm(msgspec.structs.replace(request, replicas=0), say)
+        try:
+            async with attended(deployment, request.timeout, say), deployment.turn():
+                if not running:
+                    deployment.revision.adapters += [(LOAD_ADAPTER, body) for body in stored.record.adapters]
+                deployment.is_drained = False
+                replica = await deployment.add_one()
+                try:
+                    report = await checkpoints.fill(replica, stored.image.id)
+                except BaseException:
+                    await deployment.retire(replica)
+                    raise
+                finally:
+                    deployment.settle_count()
+        except BaseException:
+            if not running:
+                await agent.remove(deployment)
+            raise
+    report.url = agent.gateway.url
+    return report

@@ -1,0 +1,240 @@
+"""A generation request at the gateway. It keeps the client's connection and the journal, so it outlives a replica."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import secrets
+import time
+from typing import TYPE_CHECKING
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+
+from snapserve.errors import SnapserveError
+from snapserve.fleet import relay
+from snapserve.fleet.away import Place
+from snapserve.fleet.routing import Generation
+from snapserve.migration import messages
+from snapserve.migration.messages import ORDERS, Body, Broken, End, Head
+from snapserve.migration.transcript import Diverged, Leg, Outgoing, Transcript
+
+if TYPE_CHECKING:
+    from snapserve.fleet.deployment import Deployment
+
+logger = logging.getLogger("snapserve")
+
+_MOST_DEATHS = 3  # The request itself may be what kills them.
+_SHUN_SECONDS = 2  # A replica that has died still counts as serving for a moment.
+
+
+class Attempt(Leg):
+    """The request on one replica. Closing it hangs up, and vLLM then aborts it."""
+
+    def __init__(self, stream: "Stream", replica: Place, is_held: bool) -> None:
+        super().__init__()
+        self.replica, self.revision, self.name = replica, replica.revision, secrets.token_hex(8)
+        self.followed = 0
+        """How much of the journal it has been given."""
+        self.opened = asyncio.Event()
+        self._stream, self._is_closed, self._has_all = stream, False, False
+        self._reading = asyncio.create_task(self._read(is_held))
+
+    def news(self) -> list[messages.Entry]:
+        journal = self._stream.transcript.journal
+        news, self.followed = journal[self.followed :], len(journal)
+        return news
+
+    async def _read(self, is_held: bool) -> None:
+        stream, buffer = self._stream, bytearray()
+        headers = {messages.STREAM_HEADER: messages.HELD * is_held + self.name, "X-Request-Id": stream.request_id}
+        try:
+            async with await relay.send(self.replica.session, stream.request, stream.body, headers) as answer:
+                self.opened.set()
+                async for data in answer.content.iter_any():
+                    buffer += data
+                    frames = messages.take_frames(buffer)
+                    if broken := next((frame for frame in frames if isinstance(frame, Broken)), None):
+                        raise Diverged(broken.reason)
+                    self.backlog += frames
+                    stream.advance(self)
+                    if frames and isinstance(frames[-1], End):
+                        self._has_all = True
+                        # To its end, so that the connection can be used again.
+                        with contextlib.suppress(aiohttp.ClientError):
+                            await answer.read()
+                        return
+        except (relay.NoAnswer, aiohttp.ClientError, Diverged) as error:
+            logger.info("A request on %s broke off: %r", self.replica.id, error)
+        finally:
+            self.opened.set()
+        stream.on_failure(self)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            asyncio.get_running_loop().call_later(1, self._reading.cancel) if self._has_all else self._reading.cancel()
+            self.opened.set()
+            self.replica.streams.discard(self._stream)
+            self._stream.deployment.line.give_back(self.replica)
+
+
+class Stream:
+    """Only its `owner` is heard. A `shadow` follows the journal, ready to take over."""
+
+    def __init__(
+        self, request: web.Request, body: bytes, model: str | None, generation: Generation, deployment: "Deployment"
+    ) -> None:
+        self.request, self.body, self.deployment = request, body, deployment
+        self.request_id = request.headers.get("X-Request-Id") or generation.request_id or secrets.token_hex(8)
+        self.transcript = Transcript()
+        self.owner: Attempt | None = None
+        self.shadow: Attempt | None = None
+        self.moves, self.has_ended = 0, False
+        self._model, self._most_tokens = model, generation.max_completion_tokens or generation.max_tokens or math.inf
+        self._failed_at: dict[Place, float] = {}
+        self._is_held = False
+        self._began_at: float | None = None
+        self._out: asyncio.Queue[Outgoing | None] = asyncio.Queue()
+
+    @property
+    def has_begun(self) -> bool:
+        return any(self.transcript.outputs.values())
+
+    @property
+    def tokens_a_second(self) -> float:
+        return sum(self.transcript.outputs.values()) / (time.monotonic() - self._began_at) if self._began_at else 0
+
+    @property
+    def ends_in(self) -> float:
+        """Seconds until it reaches its limit, at its pace so far."""
+        outputs = self.transcript.outputs.values()
+        pace = self.tokens_a_second if sum(outputs) > 2 * len(outputs) else 0
+        return sum(self._most_tokens - done for done in outputs) / pace if pace else math.inf
+
+    async def run(self) -> web.StreamResponse | None:
+        """None if nobody answered."""
+        response: web.StreamResponse | None = None
+        self.deployment.streams.add(self)
+        try:
+            goes_on, deaths = await self._begin(), 0
+            while goes_on:
+                match frame := await self._out.get():
+                    case Head():
+                        response = relay.response_for(frame.status, CIMultiDict(frame.headers), self._speaker.id)
+                        await response.prepare(self.request)
+                    case Body() if response is not None:
+                        await response.write(frame.data)
+                    case End() if response is not None:
+                        await response.write_eof()
+                        self.has_ended = True
+                        return response
+                    case _:
+                        deaths += bool(self.transcript.journal)
+                        goes_on = deaths <= _MOST_DEATHS and await self._go_on()
+            if response is not None:
+                await relay.cut(self.request, response)
+            return response
+        except ConnectionError:
+            return web.Response() if response is None else response
+        finally:
+            self._disown()
+            self.drop_shadow()
+            self.deployment.streams.discard(self)
+
+    def _suits(self, place: Place) -> bool:
+        has_failed = time.monotonic() - self._failed_at.get(place, -math.inf) < _SHUN_SECONDS
+        return not has_failed and (self._model is None or self._model in place.models)
+
+    async def _begin(self) -> bool:
+        if place := await self.deployment.line.take(self._suits):
+            self.transcript, self._began_at = Transcript(), None
+            self._own(Attempt(self, place, is_held=False))
+        return place is not None
+
+    async def _go_on(self) -> bool:
+        if self.transcript.is_movable and self.transcript.journal and await self._resume():
+            return True
+        # Nothing has reached the client, so it can start again, on any weights.
+        return self.transcript.head is None and await self._begin()
+
+    def advance(self, attempt: Attempt) -> None:
+        for frame in self.transcript.advance(attempt, attempt is self.owner and not self._is_held):
+            self._out.put_nowait(frame)
+        if self._began_at is None and self.has_begun:
+            self._began_at = time.monotonic()
+
+    def on_failure(self, attempt: Attempt) -> None:
+        self._failed_at[attempt.replica] = time.monotonic()
+        if attempt is self.owner:
+            self.lose_owner()
+        elif attempt is self.shadow:
+            self.drop_shadow()
+
+    def lose_owner(self) -> None:
+        self._disown()
+        self.drop_shadow()
+        self._out.put_nowait(None)
+
+    def open_shadow(self, replica: Place) -> Attempt:
+        """It takes over the request's place on `replica`."""
+        self.shadow = Attempt(self, replica, is_held=True)
+        return self.shadow
+
+    def hold(self) -> None:
+        """From now on the journal stands still, and the owner's events wait."""
+        self._is_held = True
+
+    def drop_shadow(self) -> None:
+        shadow, self.shadow, self._is_held = self.shadow, None, False
+        if shadow:
+            shadow.close()
+        if self.owner:
+            self._hear_owner()
+
+    def commit(self) -> None:
+        """The shadow has adopted the request, and becomes its owner."""
+        assert self.shadow is not None
+        shadow, self.shadow, self._is_held = self.shadow, None, False
+        self._disown()
+        self._own(shadow)
+        self.moves += 1
+        self._hear_owner()
+
+    def _hear_owner(self) -> None:
+        assert self.owner is not None
+        try:
+            self.advance(self.owner)
+        except Diverged:
+            self.on_failure(self.owner)
+
+    def _own(self, attempt: Attempt) -> None:
+        self.owner, self._speaker, self._revision = attempt, attempt.replica, attempt.revision
+        attempt.replica.streams.add(self)
+
+    def _disown(self) -> None:
+        owner, self.owner = self.owner, None
+        if owner:
+            owner.close()
+
+    async def _resume(self) -> bool:
+        """On another replica, which computes the KV cache again."""
+        started = time.monotonic()
+        while place := await self.deployment.find(self._revision, self._suits, started):
+            shadow = self.open_shadow(place)
+            await shadow.opened.wait()
+            with contextlib.suppress(SnapserveError):
+                async with place.visit(ORDERS) as port:
+                    if await port.ask(messages.Follow({shadow.name: shadow.news()}), list[str]) and self.shadow:
+                        self.drop_shadow()
+                        return False
+                    again: dict[str, int] = await port.ask(messages.Adopt({shadow.name: {}}), dict[str, int])
+                if self.shadow:
+                    self.commit()
+                    waited, tokens = time.monotonic() - started, sum(again.values())
+                    logger.info("Resumed a stream on %s after %.2f s, from %d tokens.", place.id, waited, tokens)
+                    return True
+            self._failed_at[place] = time.monotonic()
+            self.drop_shadow()
+        return False

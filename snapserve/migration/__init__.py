@@ -1,0 +1,1 @@
+"""Moving running requests between replicas: the messages, the protocol, and copying KV blocks."""

@@ -1,0 +1,148 @@
+"""A checkpoint in the store. `docs/format.md` is its specification."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from snapserve.errors import DamagedError, InputError
+from snapserve.memory.host import HOST
+from snapserve.migration.messages import Change, Contents, Facts, Keys
+from snapserve.migration.parcel import Parcel
+from snapserve.snapshot import engine, manifest, removal
+from snapserve.snapshot.image import Image, Reader
+from snapserve.snapshot.manifest import CHECKPOINT, CHUNK_ROW, File, Header, Manifest, Part
+from snapserve.snapshot.store import Store, check_name
+from snapserve.snapshot.writer import ImageWriter, Snapshot
+
+_RECORD = "checkpoint.json"
+
+
+class Rank(msgspec.Struct):
+    checksums: list[bytes] = []
+    """One for each key."""
+    changes: list[Change] = []
+    change_checksums: list[bytes] = []
+
+
+class Record(msgspec.Struct):
+    deployment: str
+    source: str
+    arguments: list[str]
+    folder: str
+    share_gpu: bool
+    needs_key: bool
+    adapters: list[bytes]
+    facts: Facts
+    ranks: list[Rank]
+    keys: Keys = []
+    """The coldest first."""
+
+
+class Writer:
+    """Its calls block, and must not overlap."""
+
+    def __init__(self, store: Store, name: str, record: Record) -> None:
+        check_name(name)
+        if taken := engine.open_named(store, name):
+            with taken:
+                if taken.header.kind != CHECKPOINT:
+                    raise InputError(f"{name} is the name of a model's image. Give the checkpoint another --name.")
+        self._store, self._name, self._record = store, name, record
+        self._writer = ImageWriter(store, private=True)
+        self._blobs: dict[str, list[int]] = {}
+        self._rows: dict[str, list[np.ndarray]] = {}
+
+    def close(self) -> None:
+        self._writer.__exit__()
+
+    def add_blocks(self, keys: Keys, parcels: list[Parcel]) -> None:
+        self._record.keys += keys
+        for number, (rank, parcel) in enumerate(zip(self._record.ranks, parcels, strict=True)):
+            rank.checksums += parcel.contents.checksums
+            self._add(f"kv{number}", parcel, [parcel.contents.size // len(keys)] * len(keys))
+
+    def add_changes(self, parcels: list[Parcel]) -> None:
+        for number, (rank, parcel) in enumerate(zip(self._record.ranks, parcels, strict=True)):
+            rank.changes, rank.change_checksums = parcel.contents.changes, parcel.contents.checksums
+            self._add(f"changes{number}", parcel, [size for _, _, size in rank.changes])
+
+    def _add(self, part: str, parcel: Parcel, blobs: list[int]) -> None:
+        with parcel.opened() as mapped:
+            data = mapped.copy()  # The writer's threads may outlast a failed call.
+        pieces = np.split(data, np.cumsum(manifest.cut(blobs)[2]))[:-1]
+        rows = self._writer.add((len(piece), functools.partial(np.copyto, src=piece)) for piece in pieces)
+        self._blobs.setdefault(part, []).extend(blobs)
+        self._rows.setdefault(part, []).append(rows)
+
+    def commit(self, bases: list[str]) -> Snapshot:
+        record, old = msgspec.json.encode(self._record), self._store.lookup(self._name)
+        parts = [Part(name, blobs, []) for name, blobs in self._blobs.items()]
+        rows = [np.empty(0, CHUNK_ROW), *itertools.chain(*self._rows.values()), self._writer.add_bytes(record)]
+        header = Header(CHECKPOINT, parts, [File(_RECORD, len(record), CHECKPOINT)], bases=bases)
+        stored = self._writer.commit(Manifest(header, np.concatenate(rows)), self._name)
+        if old:
+            removal.delete_if_unused(self._store, old.image)
+        return stored
+
+
+class Checkpoint:
+    def __init__(self, image: Image) -> None:
+        """It takes over the lease on `image`."""
+        with contextlib.ExitStack() as undo:
+            self.image = undo.enter_context(image)
+            if image.header.kind != CHECKPOINT:
+                raise InputError(f"Image {image.id[:12]} is not a checkpoint. Serve a model with `snapserve warm`.")
+            try:
+                with image.reader(None) as reader:
+                    self.record = msgspec.json.decode(reader.blob(0).data, type=Record)
+            except DamagedError as damage:
+                raise DamagedError(f"{damage.cause} Take another checkpoint.") from None
+            self._held = undo.pop_all()
+        self._readers: dict[str, Reader] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    @property
+    def changes(self) -> str | None:
+        """A hash of its changed weights, if it has any."""
+        parts = [part for part in self.image.header.parts if part.name.startswith("changes")]
+        is_changed = any(rank.changes for rank in self.record.ranks)
+        listing = msgspec.json.encode([rank.changes for rank in self.record.ranks])
+        rows = b"".join(self.image.manifest.chunks(part).rows.tobytes() for part in parts)
+        return manifest.image_id(listing + rows) if is_changed else None
+
+    def blocks(self, numbers: list[int]) -> list[Parcel]:
+        return [
+            self._read(f"kv{number}", numbers, Contents(0, [rank.checksums[n] for n in numbers], True))
+            for number, rank in enumerate(self.record.ranks)
+        ]
+
+    def changed_weights(self) -> Iterator[Parcel]:
+        for number, rank in enumerate(self.record.ranks):
+            contents = Contents(0, rank.change_checksums, True, rank.changes)
+            yield self._read(f"changes{number}", list(range(len(rank.changes))), contents)
+
+    def _read(self, name: str, blobs: list[int], contents: Contents) -> Parcel:
+        if name not in self._readers:
+            self._readers[name] = self._held.enter_context(self.image.reader(self.image.manifest.part(name)))
+        reader = self._readers[name]
+        spans = np.searchsorted(reader.chunks.blob, [blobs, [blob + 1 for blob in blobs]]).T
+        which = np.array([chunk for start, end in spans.tolist() for chunk in range(start, end)], np.int64)
+        sizes = reader.chunks.size[which]
+        contents.size = int(sizes.sum())
+        parcel = Parcel.blank(contents)
+        try:
+            with parcel.opened() as data:
+                reader.fill(HOST, which, data.ctypes.data + np.cumsum(sizes) - sizes)
+        except DamagedError:
+            raise DamagedError(f"Checkpoint {self.image.id[:12]} is damaged, in {name}. Take another.") from None
+        return parcel

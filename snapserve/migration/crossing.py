@@ -1,0 +1,127 @@
+"""Between hosts, on a node's connection: messages, parcels over multicast's transports, and one request's bytes."""
+
+import contextlib
+import select
+import socket
+import time
+from collections.abc import Iterator
+
+from snapserve.memory.pages import view
+from snapserve.migration.messages import encode
+from snapserve.migration.parcel import Parcel
+from snapserve.multicast import lanes
+from snapserve.multicast.messages import Cancel, Guest, Open
+from snapserve.multicast.wire import SILENCE_SECONDS, PeerError, Wire
+from snapserve.snapshot.manifest import CHUNK
+
+_PIECE = 1 << 18
+_LONGEST = 1 << 28
+_BEAT_SECONDS = 1
+
+
+def say(wire: Wire, message: object) -> None:
+    data = message if isinstance(message, bytes) else encode(message)
+    wire.send_all(Guest(data[at : at + _PIECE], at + _PIECE < len(data)) for at in range(0, len(data), _PIECE))
+
+
+def hear(wire: Wire, patience: float, first: Guest | None = None) -> bytes:
+    pieces = [first or wire.receive(Guest, patience)]
+    while pieces[-1].more:
+        if len(pieces) * _PIECE >= _LONGEST:
+            raise PeerError(f"{wire.peer} sent a message of more than {_LONGEST} bytes.")
+        pieces.append(wire.receive(Guest))
+    return b"".join(piece.data for piece in pieces)
+
+
+class _Chunks:
+    """A parcel as a lane sees it. Each chunk is its own slot, named by its number; the rank verifies the blocks."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.closing = contextlib.ExitStack()
+        self._address, self._size, self._count = address, size, -(-size // CHUNK)
+        self._unasked, self._filled = iter(range(self._count)), 0
+
+    def find(self, digest: bytes) -> int | None:
+        return chunk if (chunk := int.from_bytes(digest)) < self._count else None
+
+    def digest(self, chunk: int) -> bytes:
+        return chunk.to_bytes(32)
+
+    def address(self, slot: int) -> int:
+        return self._address + slot * CHUNK
+
+    def bytes_in(self, slot: int, chunk: int) -> memoryview:
+        return view(self.address(slot), min(CHUNK, self._size - slot * CHUNK))
+
+    def borrow(self, chunk: int, seconds: float) -> int:
+        return chunk
+
+    def vacant(self, seconds: float) -> int:
+        self._filled += 1
+        return self._filled - 1
+
+    def release(self, slot: int) -> None:
+        self._filled = slot
+
+    def next_chunk(self) -> int | None:
+        return next(self._unasked, None)
+
+    def arrived(self, chunk: int, slot: int) -> None:
+        pass
+
+    def lacking(self, chunk: int) -> None:
+        raise PeerError("A part of the KV blocks was not sent.")
+
+    def give_back(self, chunks: list[int]) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _chunks(parcel: Parcel) -> Iterator[_Chunks]:
+    with parcel.opened() as data, (chunks := _Chunks(data.ctypes.data, len(data))).closing:
+        yield chunks
+
+
+def give(wire: Wire, parcel: Parcel) -> None:
+    with _chunks(parcel) as chunks:
+        lanes.serve(wire, chunks, wire.receive(Open))
+
+
+def take(wire: Wire, parcel: Parcel, transport: str) -> str:
+    """Fill a blank parcel. Returns the transport that was used."""
+    with _chunks(parcel) as chunks:
+        agreed, _ = lanes.agree_as_receiver(wire, chunks, Open("blocks", ["0" * 64], 0), transport)
+        lanes.receive(wire, chunks, agreed, chunks)
+    wire.send(Cancel())
+    return agreed.name
+
+
+def pump(wire: Wire, local: socket.socket) -> None:
+    """Pass bytes both ways until either end closes. Raises when the link falls silent."""
+    both, near = select.poll(), select.poll()
+    for poll, end in ((both, wire.fileno()), (both, local.fileno()), (near, local.fileno())):
+        poll.register(end, select.POLLIN)
+    heard = spoke = time.monotonic()
+    with contextlib.suppress(OSError):
+        while True:
+            if not wire.ready():
+                both.poll(1000 * _BEAT_SECONDS)
+            if wire.ready():
+                if not isinstance(piece := wire.receive((Guest, Cancel)), Guest):
+                    return
+                if piece.data:
+                    local.sendall(piece.data)
+                heard = time.monotonic()
+            elif time.monotonic() - heard > SILENCE_SECONDS:
+                raise PeerError(f"{wire.peer} has stopped answering.")
+            data = b""
+            if near.poll(0) and not (data := local.recv(_PIECE)):
+                break
+            if data or time.monotonic() - spoke > _BEAT_SECONDS:
+                wire.send(Guest(data))
+                spoke = time.monotonic()
+    wire.send(Cancel())
+    # Closing with beats unread would reset the connection, and lose what is still on its way.
+    with contextlib.suppress(PeerError):
+        while isinstance(wire.receive((Guest, Cancel)), Guest):
+            pass

@@ -1,0 +1,304 @@
+"""Everything that crosses a socket so that a request can outlive its replica."""
+
+import struct
+from typing import Any, TypeVar
+
+import msgspec
+
+STREAM_HEADER = "x-snapserve-stream"
+"""The gateway's name for a request. With HELD before it, the engine waits for a journal and an `Adopt`."""
+HELD = "held:"
+_LENGTH = struct.Struct("<I")
+Decoded = TypeVar("Decoded")
+
+
+class _Tagged(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+# From a replica to the gateway, in place of an HTTP answer. A sequence is one choice of one prompt.
+
+
+class Began(_Tagged):
+    sequence: str
+    prompt: bytes
+    """A hash of its tokens."""
+
+
+class Step(_Tagged):
+    """What the engine gave one sequence in one step. The same steps always make the same events."""
+
+    sequence: str
+    tokens: list[int]
+    logprobs: tuple[list[list[int]], list[list[float]], list[int]] | None = None
+    finish: int | None = None
+    stop: int | str | None = None
+    cached: tuple[int, int] | None = None
+
+
+class Head(_Tagged):
+    status: int
+    headers: list[tuple[str, str]]
+
+
+class Body(_Tagged):
+    """One server-sent event, or all of any other answer."""
+
+    data: bytes
+
+
+class End(_Tagged):
+    pass
+
+
+class Broken(_Tagged):
+    """This replica cannot go on with the request, and another may."""
+
+    reason: str
+
+
+class Unmovable(_Tagged):
+    """The engine has given something that the journal does not keep."""
+
+
+Entry = Began | Step
+Frame = Entry | Head | Body | End | Broken | Unmovable
+_frames = msgspec.msgpack.Decoder(list[Frame])
+
+
+def encode_frames(frames: list[Frame]) -> bytes:
+    """The gateway gets all of these or none."""
+    body = msgspec.msgpack.encode(frames)
+    return _LENGTH.pack(len(body)) + body
+
+
+def take_frames(buffer: bytearray) -> list[Frame]:
+    frames: list[Frame] = []
+    while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+        frames += _frames.decode(buffer[_LENGTH.size : end])
+        del buffer[:end]
+    return frames
+
+
+# From the agent to an engine. A key names a KV block on any engine of one revision.
+
+Keys = list[bytes]
+Facts = dict[str, str]
+"""What must be equal in two engines, by the name that a refusal gives it."""
+
+
+class Describe(_Tagged):
+    """Answered with a `Layout`."""
+
+
+class Layout(msgspec.Struct):
+    sockets: list[str]
+    """Each rank's own."""
+    adapters: dict[int, str]
+    obstacle: str | None
+    """Why its KV blocks cannot be moved."""
+
+
+class Follow(_Tagged):
+    """Replay more of these journals. Answered with the streams that cannot follow."""
+
+    journals: dict[str, list[Entry]]
+
+
+class Survey(_Tagged):
+    """Hold the blocks that these sequences have filled. Answered with an `Extent` for each."""
+
+    sequences: dict[str, dict[str, tuple[int, int]]]
+    """For each sequence of each stream: the blocks that are known already, and the output token to stop at."""
+    is_last: bool
+    """Then the last block too, however full."""
+
+
+class Extent(msgspec.Struct):
+    tokens: int
+    keys: Keys
+    blocks: list[int]
+
+
+class Hottest(_Tagged):
+    """Answered with the keys of the prefix cache, the last used first."""
+
+
+class Freeze(_Tagged):
+    """Hold every full block as it is now. Answered with their keys, the next to be overwritten first."""
+
+
+class Hold(_Tagged):
+    """Answered with each key's block, or None."""
+
+    keys: Keys
+
+
+class Reserve(_Tagged):
+    """Answered with a block for each key, or None where it is there. If it `spares` the cache, it may end early."""
+
+    keys: Keys
+    spares: bool = False
+
+
+class Publish(_Tagged):
+    """These reserved blocks have landed and are verified."""
+
+    keys: Keys
+
+
+class Kv(msgspec.Struct):
+    tokens: int
+    keys: Keys
+
+
+class Adopt(_Tagged):
+    """Go on with these held streams. Answered with how many tokens each must compute again."""
+
+    streams: dict[str, dict[str, Kv]]
+    landed: Keys = []
+
+
+class Release(_Tagged):
+    """Let go of blocks that are held or reserved. If `cold`, they are the first to be evicted."""
+
+    cold: bool = False
+    keys: Keys | None = None
+    """None means all."""
+
+
+class Forget(_Tagged):
+    """Empty the prefix cache."""
+
+
+_OnBlocks = Describe | Hottest | Freeze | Hold | Reserve | Publish | Release | Forget
+Order = _OnBlocks | Follow | Survey | Adopt
+
+
+# From an API server to its scheduler, which knows sequences by request id. The orders above that name none go too.
+
+
+class Park(_Tagged):
+    request: str
+
+
+class SurveyRequests(_Tagged):
+    requests: dict[str, tuple[int, int]]
+    is_last: bool
+
+
+class AdoptRequests(_Tagged):
+    requests: dict[str, tuple[list[int], Kv | None]]
+    """Each one's output so far."""
+    landed: Keys
+
+
+SchedulerOrder = _OnBlocks | Park | SurveyRequests | AdoptRequests
+
+
+# To a rank's own socket. A `Contents` goes with the descriptor of an arena that holds its pieces, one after another.
+
+Change = tuple[str, int, int]
+"""A chunk of changed weights: its tensor, and its offset and size in that tensor's storage."""
+
+
+class Contents(_Tagged):
+    size: int
+    checksums: list[bytes]
+    on_host: bool
+    changes: list[Change] = []
+
+
+class Examine(_Tagged):
+    pass
+
+
+class Examined(_Tagged):
+    block_size: int
+    """In bytes."""
+    facts: Facts
+    adapters: dict[int, str]
+    """A hash of each one that is in memory."""
+
+
+class Gather(_Tagged):
+    blocks: list[int]
+    on_host: bool
+
+
+class Scatter(_Tagged):
+    contents: Contents
+    blocks: list[int]
+
+
+class GatherChanges(_Tagged):
+    pass
+
+
+class ScatterChanges(_Tagged):
+    contents: Contents
+
+
+class Nothing(_Tagged):
+    """As a request, it is answered once all earlier ones are done."""
+
+
+class Failed(_Tagged):
+    message: str
+    exit_code: int
+
+
+RankRequest = Examine | Gather | Scatter | GatherChanges | ScatterChanges | Nothing
+
+
+class Description(msgspec.Struct):
+    """An engine and its ranks."""
+
+    block_sizes: list[int]
+    facts: Facts
+    obstacle: str | None
+
+
+# From an agent to another host's node. `Seek` and `Visit` each open a connection.
+
+
+class Seek(_Tagged):
+    """Answered with an `Offer` for each replica that can take requests. A standby is woken if none has room."""
+
+    deployment: str
+    facts: Facts
+    adapters: list[bytes]
+    """The requests that loaded them."""
+
+
+class Offer(msgspec.Struct):
+    replica: str
+    room: int
+    models: list[str]
+
+
+HTTP, ORDERS, BLOCKS = "http", "orders", "blocks"
+
+
+class Visit(_Tagged):
+    """For one HTTP request, for orders, or for orders and blocks. Whatever it reserves ends with the connection."""
+
+    replica: str
+    facts: Facts
+    purpose: str
+
+
+class Deliver(_Tagged):
+    """Each rank's arena follows over a lane."""
+
+    contents: list[Contents]
+    blocks: list[int]
+    transport: str
+
+
+encode = msgspec.msgpack.encode
+
+
+def decode(data: bytes, kind: type[Decoded] | Any) -> Decoded:
+    decoded: Decoded = msgspec.msgpack.decode(data, type=kind)
+    return decoded

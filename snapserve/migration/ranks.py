@@ -1,0 +1,81 @@
+"""Asking all ranks of an engine at once, each on its own socket. Every call blocks."""
+
+import contextlib
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from snapserve.errors import SnapserveError, error_for
+from snapserve.migration import messages, parcel
+from snapserve.migration.messages import Contents, Description, Examined, Facts, Failed, Layout, Nothing
+from snapserve.migration.parcel import Parcel
+
+_SECONDS = 60
+_ADAPTER = "adapter "
+
+
+class Hangs(SnapserveError):
+    pass
+
+
+class Ranks:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def describe(self) -> Description:
+        ranks: list[Examined] = self._ask_all(messages.Examine())
+        facts: Facts = {"parallel layout": f"{len(ranks)} ranks"}
+        for rank in ranks:
+            loaded = rank.adapters.keys() & self._layout.adapters.keys()
+            for name, value in (
+                rank.facts | {_ADAPTER + self._layout.adapters[n]: rank.adapters[n] for n in loaded}
+            ).items():
+                facts[name] = facts.get(name, "") + value
+        return Description([rank.block_size for rank in ranks], facts, self._layout.obstacle)
+
+    def gather(self, blocks: list[int], on_host: bool) -> list[Parcel]:
+        return self._ask_all(messages.Gather(blocks, on_host))
+
+    def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:
+        self._ask([(messages.Scatter(each.contents, blocks), each) for each in parcels])
+
+    def gather_changes(self) -> list[Parcel]:
+        return self._ask_all(messages.GatherChanges())
+
+    def scatter_changes(self, parcels: list[Parcel]) -> None:
+        self._ask([(messages.ScatterChanges(each.contents), each) for each in parcels])
+
+    def settle(self) -> None:
+        """Afterwards no earlier request can still write to a block."""
+        self._ask_all(Nothing())
+
+    def _ask_all(self, request: messages.RankRequest) -> list[Any]:
+        return self._ask([(request, None)] * len(self._layout.sockets))
+
+    def _ask(self, requests: Sequence[tuple[messages.RankRequest, Parcel | None]]) -> list[Any]:
+        try:
+            with contextlib.ExitStack() as held:
+                connections = [held.enter_context(socket.socket(socket.AF_UNIX)) for _ in requests]
+                for connection, path, request in zip(connections, self._layout.sockets, requests, strict=True):
+                    connection.settimeout(_SECONDS)
+                    connection.connect(path)
+                    parcel.send(connection, *request)
+                return list(map(_answer, connections))
+        except TimeoutError:
+            raise Hangs("a worker hangs") from None
+        except OSError:
+            raise SnapserveError("a worker has died") from None
+
+
+def _answer(connection: socket.socket) -> object:
+    with parcel.receive(connection) as (data, descriptors):
+        answer: object = messages.decode(data, Examined | Contents | Nothing | Failed)
+        if isinstance(answer, Failed):
+            raise error_for(answer.exit_code, answer.message.rstrip("."))
+        return Parcel(answer, descriptors.pop()) if isinstance(answer, Contents) else answer
+
+
+def differences(ours: Facts, theirs: Facts) -> list[str]:
+    """An adapter that one side does not have in memory cannot be compared."""
+    names = [name for name in ours | theirs if not name.startswith(_ADAPTER) or (name in ours and name in theirs)]
+    return [name for name in names if ours.get(name) != theirs.get(name)]

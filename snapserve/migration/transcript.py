@@ -1,0 +1,100 @@
+"""One answer, put together from the replicas that work on it, with nothing lost or repeated. No I/O.
+
+A replica that replays a journal makes the same events again, choice by choice. So the gateway counts them, and
+passes on only those that the client has not had.
+"""
+
+import re
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from snapserve.migration.messages import Began, Body, End, Entry, Frame, Head, Step, Unmovable
+
+_CHOICE = re.compile(rb'"choices":\[\{"index":(\d+)')
+_CREATED = re.compile(rb'"created":\d+')
+Outgoing = Head | Body | End
+
+
+class Diverged(Exception):
+    """A replica answered otherwise than the one before it."""
+
+
+@dataclass(eq=False)
+class Leg:
+    """What one replica has sent."""
+
+    backlog: deque[Frame] = field(default_factory=deque)
+    events: Counter[bytes] = field(default_factory=Counter)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.backlog) and isinstance(self.backlog[-1], End)
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.journal: list[Entry] = []
+        self.outputs: dict[str, int] = {}
+        """How many tokens each sequence has in the journal."""
+        self.is_movable = True
+        self.head: Head | None = None
+        self._sent: Counter[bytes] = Counter()
+        self._created: bytes | None = None
+
+    def advance(self, leg: Leg, may_speak: bool) -> list[Outgoing]:
+        """Take from a leg's backlog what is known already and, if it `may_speak`, the rest. Returns what to send."""
+        out: list[Outgoing] = []
+        while leg.backlog:
+            frame = leg.backlog[0]
+            if not self._skip(leg, frame):
+                if not may_speak:
+                    break
+                out += self._take(leg, frame)
+            leg.backlog.popleft()
+        return out
+
+    def _skip(self, leg: Leg, frame: Frame) -> bool:
+        if isinstance(frame, Body):
+            # A comment keeps a connection alive, and comes by the clock.
+            if is_known := not frame.data.startswith(b":") and leg.events[c := _choice(frame)] < self._sent[c]:
+                leg.events[c] += 1
+            return is_known
+        if isinstance(frame, Head) and self.head:
+            if frame.status != self.head.status:
+                raise Diverged(f"it answered {frame.status}")
+            return True
+        return isinstance(frame, Began) and frame.sequence in self.outputs
+
+    def _take(self, leg: Leg, frame: Frame) -> list[Outgoing]:
+        match frame:
+            case Step():
+                self.journal.append(frame)
+                self.outputs[frame.sequence] += len(frame.tokens)
+            case Began():
+                self.journal.append(frame)
+                self.outputs[frame.sequence] = 0
+            case Unmovable():
+                self.is_movable = False
+            case Head():
+                self.head = frame
+                return [frame]
+            case Body():
+                if not frame.data.startswith(b":"):
+                    leg.events[choice := _choice(frame)] += 1
+                    self._sent[choice] += 1
+                return [self._dated(frame)]
+            case End():
+                return [frame]
+        return []
+
+    def _dated(self, event: Body) -> Body:
+        """Each replica stamps an answer with the time at which it began it."""
+        if found := _CREATED.search(event.data):
+            self._created = self._created or found[0]
+            if found[0] != self._created:
+                return Body(event.data[: found.start()] + self._created + event.data[found.end() :])
+        return event
+
+
+def _choice(event: Body) -> bytes:
+    return found[1] if (found := _CHOICE.search(event.data)) else b""

@@ -1,0 +1,96 @@
+"""Levers in real engines and a real agent, pulled by putting a file into the store's `levers` folder.
+
+As vLLM's `--worker-extension-cls` it hooks into an engine. Run as a module, it is a node agent that can be stopped
+before each step of a migration.
+"""
+
+import asyncio
+import os
+import sys
+import time
+from pathlib import Path
+
+FOLDER = Path(os.environ.get("SNAPSERVE_HOME", ""), "levers")
+_taken = []
+
+
+def pulled(lever):
+    return (FOLDER / lever).exists() or (FOLDER / f"{lever} {os.environ['SNAPSERVE_REPLICA']}").exists()
+
+
+def before(owner, name, hook):
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **named: (hook(*arguments), real(*arguments, **named))[1])
+
+
+def on_schedule(scheduler, *_):
+    if pulled("slow"):
+        time.sleep(0.04)
+    if pulled("preempt"):
+        while scheduler.running:
+            scheduler._preempt_request(scheduler.running.pop(), time.monotonic())
+        (FOLDER / "preempt").unlink()
+    pool = scheduler.kv_cache_manager.block_pool
+    if pulled("full"):
+        _taken.extend(pool.get_new_blocks(pool.get_num_free_blocks()))
+    elif _taken:
+        pool.free_blocks(_taken)
+        _taken.clear()
+
+
+def on_step(worker, scheduled, *_):
+    with (FOLDER / f"scheduled {os.environ['SNAPSERVE_REPLICA']}").open("a") as log:
+        print(*scheduled.num_scheduled_tokens.values(), file=log)
+    if pulled("change weights"):
+        next(p for name, p in worker.get_model().named_parameters() if name.endswith("model.norm.weight")).data[
+            ::2
+        ] = -1
+
+
+def on_order(blocks, order):
+    if type(order).__name__ == "Reserve" and pulled("full"):
+        on_schedule(blocks._scheduler._scheduler)
+
+
+def on_scatter(pages, parcel, blocks):
+    if pulled("drop a block"):
+        os.pwrite(parcel.descriptor, bytes(pages.block_size), 0)
+    if pulled("check nothing"):
+        pages._checksums = lambda *_: pages.__dict__.pop("_checksums") and parcel.contents.checksums
+
+
+def __getattr__(name):
+    if name != "Levers":
+        raise AttributeError(name)
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from snapserve.migration.pages import Pages
+    from snapserve_vllm.blocks import Blocks
+
+    before(Scheduler, "schedule", on_schedule)
+    before(Worker, "execute_model", on_step)
+    before(Blocks, "obey", on_order)
+    before(Pages, "scatter", on_scatter)
+    return globals().setdefault(name, type(name, (), {}))
+
+
+def gated(step, real):
+    async def wait_then_do(migration):
+        if (gate := FOLDER / f"before {step.name}").exists():
+            (FOLDER / "waiting").touch()
+            while gate.exists():
+                await asyncio.sleep(0.01)
+        result = await real(migration)
+        if (FOLDER / f"lose the answer to {step.name}").exists():
+            raise TimeoutError
+        return result
+
+    return wait_then_do
+
+
+if __name__ == "__main__":
+    from snapserve.fleet import daemon, migration
+
+    migration.STEPS.update({step: gated(step, real) for step, real in migration.STEPS.items()})
+    daemon.main(Path(sys.argv[1]))

@@ -1,0 +1,145 @@
+"""Moving requests to another host, and `drain`. Each host has its own store and real vLLM; the link is on loopback."""
+
+import contextlib
+import json
+import signal
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from tests.checkpoints import write_adapter
+from tests.command import status
+from tests.migration.hosts import TEXT, chat, completion, finished, kill, under_way, undisturbed
+from tests.migration.link import Link
+
+pytestmark = pytest.mark.vllm
+
+TOKEN = "a token that both hosts have"
+PAIR = [completion(), chat(n=2, temperature=1, seed=7)]
+LORA = ["--enable-lora", "--max-lora-rank", 8]
+
+
+@pytest.fixture(scope="module")
+def running(new_host):
+    here, there = new_host(), new_host()
+    for host in (here, there):
+        host.environment |= {"SNAPSERVE_TOKEN": TOKEN}
+    with here, there, there.start("node", "--listen", "127.0.0.1:0") as node:
+        try:
+            with contextlib.closing(Link(node.stdout.readline().strip())) as link:
+                here.environment |= {"SNAPSERVE_REMOTE": link.address}
+                here.warm("--replicas", 1)
+                there.warm("--replicas", 0, "--standby", 1)
+                yield SimpleNamespace(here=here, there=there, link=link, expected=undisturbed(here, PAIR))
+        finally:
+            node.terminate()
+
+
+@pytest.fixture
+def hosts(running):
+    running.link.rate, running.link.is_cut = None, False
+    running.there.let_go()
+    running.here.let_go()
+    running.here("scale", 1)
+    return running
+
+
+def test_requests_move_to_a_standby_on_another_host_with_no_prefill(hosts):
+    here, there = hosts.here, hosts.there
+    clients = under_way(here, PAIR)
+    with here.stopped_before("PREPARE", "migrate", here.serving.id, "--to", hosts.link.address) as command:
+        there.let_go()
+    report = json.loads(command.out)
+    assert (report["requests"], report["recomputed_tokens"]) == (2, 0) and report["bytes"] and report["cache_bytes"]
+    assert finished(here, clients) == hosts.expected and set(there.scheduled(there.serving.id)) == {1}
+    assert not here.in_state("serving") and undisturbed(here, PAIR) == hosts.expected
+    there.assert_nothing_leaks()
+
+
+@pytest.mark.parametrize("step", ["PREPARE", "COPY", "HOLD", "ADOPT", "COMMIT", "WARM"])
+def test_a_cut_link_loses_no_stream_and_leaks_no_block(hosts, step):
+    here, source = hosts.here, hosts.here.serving.id
+    clients = under_way(here, PAIR)
+    hosts.there.pull("slow")
+    with here.stopped_before(step, "migrate", source, "--to", hosts.link.address, "--deadline", "3s") as command:
+        hosts.link.is_cut = True
+    assert command.returncode == (step not in ("COMMIT", "WARM")), command.err
+    here("scale", 1)
+    assert finished(here, clients) == hosts.expected
+    if step == "ADOPT":  # Then the other host must give up by itself.
+        hosts.there.assert_nothing_leaks()
+    hosts.link.is_cut = False
+    for host in (here, hosts.there):
+        host.assert_nothing_leaks()
+
+
+def test_a_wrong_token_replica_or_host_is_refused(hosts, tmp_path):
+    here, words = hosts.here, ["migrate", hosts.here.serving.id, "--to", hosts.link.address]
+    (tmp_path / "token").write_text("not the token of those hosts")
+    assert "The token is wrong" in here(*words, "--token-file", tmp_path / "token", code=3).stderr
+    assert "has no replica x" in here(*words[:-1], f"{words[-1]}/x", code=4).stderr
+    assert "Run `snapserve drain` on the host" in here("drain", "elsewhere", code=4).stderr
+
+
+def test_two_replicas_are_drained_over_a_link_slower_than_they_dirty_and_killed_at_the_deadline(hosts):
+    here, requests = hosts.here, [completion(400, prompt=TEXT * n) for n in (1, 1, 2, 2, 3, 3)]
+    expected = undisturbed(here, requests)
+    here("scale", 2)
+    clients, replicas = under_way(here, requests), here.in_state("serving")
+    hosts.link.rate = 300_000  # They dirty 4,096 bytes a token, 25 times a second each.
+    hosts.there.pull("slow")
+    with here.start("drain", "--deadline", "6s", "--json") as draining:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            draining.wait(6)
+        for replica in replicas:
+            with contextlib.suppress(ProcessLookupError):
+                kill(replica)
+        out, err = draining.communicate()
+    report = json.loads(out)
+    assert report["recomputed_requests"] and report["ended"] == 0 and not here.json("ps"), err
+    assert status(here.url, "/ready?model=m") == 503
+    hosts.link.rate = None
+    assert finished(hosts.there, clients) == expected
+    hosts.there.assert_nothing_leaks()
+
+
+def test_a_drain_leaves_a_short_request_to_finish_and_copies_a_long_one(hosts):
+    requests = [completion(50), completion(900)]
+    expected, clients = undisturbed(hosts.here, requests), under_way(hosts.here, requests)
+    report = hosts.here.json("drain", "--deadline", "20s")
+    assert [report[name] for name in ("finished", "requests", "recomputed_tokens", "held")] == [1, 1, 0, 0]
+    assert finished(hosts.here, clients) == expected
+
+
+def test_with_no_room_anywhere_the_gateway_holds_the_streams(hosts):
+    clients = under_way(hosts.here, PAIR)
+    result = hosts.here("drain", "--deadline", "1s", "--to", "127.0.0.1:1", "--json")
+    assert json.loads(result.stdout)["held"] == 2 and "cannot be reached" in result.stderr
+    assert not hosts.here.json("ps") and not any(each.is_done for each in clients)
+    hosts.here("scale", 1)
+    assert finished(hosts.here, clients) == hosts.expected
+
+
+def test_sigterm_drains_the_host_and_keeps_the_gateway_until_its_streams_end(hosts):
+    requests = [completion(900)]
+    expected, clients = undisturbed(hosts.here, requests), under_way(hosts.here, requests)
+    hosts.there.let_go()
+    hosts.here.agent.send_signal(signal.SIGTERM)
+    assert clients[0].answer() == expected[0] and set(hosts.there.scheduled(hosts.there.serving.id)) == {1}
+    assert hosts.here.agent.wait(60) == 0
+
+
+def test_an_adapter_follows_its_request_and_other_settings_are_refused(running, tmp_path):
+    here, there = running.here, running.there
+    here("stop")
+    with here:
+        here.warm("--replicas", 1, vllm=LORA)
+        words = ["migrate", here.serving.id, "--to", running.link.address]
+        assert "they differ in --enable-lora" in here(*words, code=3).stderr
+        there.warm("--replace", "m", vllm=LORA)
+        adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(tmp_path / "adapter"))}
+        assert status(here.url, "/v1/load_lora_adapter", adapter) == 200
+        requests = [completion(model="tuned")]
+        expected, clients = undisturbed(here, requests), under_way(here, requests)
+        assert here.json(*words)["requests"] == 1 and finished(here, clients) == expected != running.expected[:1]

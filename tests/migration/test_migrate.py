@@ -1,0 +1,228 @@
+"""`migrate` and `scale` on one host, with real vLLM. Every answer is compared with that of an undisturbed run."""
+
+import json
+import re
+
+import pytest
+
+import snapserve
+from snapserve.fleet.messages import MIGRATION_ROUTE
+from snapserve.migration.messages import STREAM_HEADER
+from tests.checkpoints import write_adapter
+from tests.command import ask, request, status, wait_until
+from tests.conftest import HAS_GPU
+from tests.migration.hosts import TEXT, Client, chat, completion, finished, kill, under_way, undisturbed
+
+pytestmark = pytest.mark.vllm
+
+SEEDED = {"temperature": 1, "seed": 7}
+ENDING = {"ignore_eos": False}
+WORDS = {
+    "type": "object",
+    "properties": {"words": {"type": "string", "pattern": "^[a-z]{150}$"}},
+    "required": ["words"],
+}
+TOOL = {"type": "function", "function": {"name": "note", "parameters": WORDS | {"additionalProperties": False}}}
+CASES = {
+    "completion": completion(),
+    "completion, not streamed": completion(stream=False, logprobs=2),
+    "chat": chat(),
+    "chat, not streamed": chat(stream=False, **SEEDED),
+    "seeded": completion(**SEEDED),
+    "penalties": completion(frequency_penalty=0.7, presence_penalty=0.5, repetition_penalty=1.3),
+    "logprobs": chat(logprobs=True, top_logprobs=3),
+    "n of 3": completion(n=3, **SEEDED),
+    "two prompts": completion(prompt=[TEXT, TEXT[::-1]], echo=True),
+    "a long stop string": completion(200, structured_outputs={"regex": "ab{150}c{20}"}, stop="b" * 150, **ENDING),
+    "multi-byte characters": completion(200, structured_outputs={"regex": "[漢😀é]{55}"}, **SEEDED, **ENDING),
+    "a schema": chat(220, structured_outputs={"json": TOOL["function"]["parameters"]}, **ENDING),
+    "a tool call": chat(260, tools=[TOOL], tool_choice={"type": "function", "function": {"name": "note"}}, **ENDING),
+}
+PAIR = [completion(), chat(n=2, **SEEDED)]
+STEPS = ["PREPARE", "COPY", "HOLD", "ADOPT", "COMMIT", "WARM"]
+
+
+@pytest.fixture(scope="module")
+def running(new_host):
+    with new_host() as host:
+        host.warm("--replicas", 2)
+        host.expected = undisturbed(host, PAIR)
+        yield host
+
+
+@pytest.fixture
+def host(running):
+    """One replica serves, and one stands by."""
+    running.let_go()
+    if not (len(running.in_state("serving")) == len(running.in_state("standby")) == 1):
+        running("scale", 2)
+        running("migrate", running.in_state("serving")[0].id)
+    yield running
+    running.let_go()
+
+
+def test_no_client_notices_a_batch_going_there_and_back(host):
+    expected = dict(zip(CASES, undisturbed(host, CASES.values()), strict=True))
+    assert re.search("漢.*😀", json.dumps(expected["multi-byte characters"], ensure_ascii=False))
+    assert '"name": "note"' in json.dumps(expected["a tool call"])
+    assert expected["a long stop string"][0][0][1][-1]["stop_reason"] == "b" * 150
+    host("scale", 2)
+    host("migrate", host.in_state("serving")[0].id)
+    *clients, unseeded = under_way(host, [*CASES.values(), completion(temperature=1)])
+    first = host.serving.id
+    for _ in range(2):
+        with host.stopped_before("PREPARE", "migrate", host.serving.id) as command:
+            host.let_go("scheduled *")
+        report = json.loads(command.out)
+        assert (report["requests"], report["recomputed_tokens"], report["left"]) == (len(CASES) + 1, 0, 0), command.err
+        assert set(wait_until(lambda to=report["destination"]: host.scheduled(to))) == {1}
+    assert report["destination"] == first
+    for (case, answer), found in zip(expected.items(), finished(host, clients), strict=True):
+        assert found == answer, case
+    assert unseeded.answer()[1]["completion_tokens"] == 160 == len(unseeded.events) - 1
+    host.assert_nothing_leaks()
+
+
+def test_shared_blocks_move_once_and_the_prefix_cache_follows(host):
+    earlier = {"model": "m", "prompt": TEXT[::-1] * 3, "max_tokens": 1}
+    ask(host.url, "/v1/completions", earlier)
+    clients = under_way(host, [completion(prompt=TEXT * 10, cache_salt="same")] * 4)
+    report = snapserve.migrate(host.serving.id, store=host.home)
+    tokens = report.bytes / (2 * 2 * 256 * 4)
+    assert report.requests == 4 and 10 * len(TEXT) < tokens < 10 * len(TEXT) + 4 * (160 + 32)
+    assert len({each.text() for each in (host.let_go("slow") or clients)}) == 1
+    usage = ask(host.url, "/v1/completions", earlier)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] > usage["prompt_tokens"] - 32
+
+
+def test_scaling_down_moves_requests_and_leaves_one_that_cannot_move_to_finish(host):
+    host("scale", 2)
+    clients = under_way(host, PAIR * 2)
+    said = host("scale", 1).stderr
+    assert "Moved 2 requests" in said and "Recomputing" not in said and not any(each.is_done for each in clients)
+    assert finished(host, clients) == host.expected * 2
+    scored = [completion(100, prompt_logprobs=1, stream=False)]
+    expected = undisturbed(host, scored)
+    host("scale", 2)
+    clients = under_way(host, scored)
+    report = host.json("migrate", next(replica.id for replica in host.in_state("serving") if replica.running))
+    assert (report["requests"], report["left"]) == (0, 1) and finished(host, clients) == expected
+    wait_until(lambda: host.in_state("standby"))
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the lever writes to a parcel on the host")
+def test_a_dropped_block_is_detected_and_would_have_changed_the_answer(host):
+    clients, source = under_way(host, PAIR), host.serving.id
+    host.pull("drop a block")
+    assert "did not arrive as they were sent" in host("migrate", source, code=5).stderr
+    assert host.serving.id == source and finished(host, clients) == host.expected
+    wait_until(lambda: host.in_state("standby"))
+    clients = under_way(host, PAIR[:1])
+    host.pull("drop a block")
+    host.pull("check nothing")
+    host("migrate", source)
+    assert finished(host, clients) != host.expected[:1]
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_preemption_and_a_client_that_leaves_disturb_nobody_else(host, step):
+    *clients, leaving = under_way(host, [*PAIR, completion(2000)])
+    with host.stopped_before(step, "migrate", host.serving.id) as command:
+        leaving.leave()
+        host.pull("preempt")
+        wait_until(lambda: not (host.levers / "preempt").exists())
+    assert command.returncode == 0, command.err
+    assert finished(host, clients) == host.expected
+    host.assert_nothing_leaks()
+
+
+@pytest.mark.parametrize("fault", ["COPY", "HOLD", "lose the answer to ADOPT"])
+def test_after_a_full_destination_or_a_lost_answer_the_source_goes_on_and_a_retry_works(host, fault):
+    clients, source = under_way(host, PAIR), host.serving.id
+    (destination,) = {replica["id"] for replica in host.json("scale", 2)["replicas"]} - {source}
+    with host.stopped_before(fault.split()[-1], "migrate", source, "--to", destination) as command:
+        host.pull(fault if " " in fault else f"full {destination}")
+    assert command.returncode == 1 and ("in time" if " " in fault else "has room for 0") in command.err
+    host.let_go("[fl]*")
+    assert {replica.id: replica.running for replica in host.in_state("serving")} == {source: 2, destination: 0}
+    host.assert_nothing_leaks(but=source)
+    assert host.json("migrate", source, "--to", destination)["requests"] == 2
+    assert finished(host, clients) == host.expected
+    host.assert_nothing_leaks()
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_killing_either_end_loses_no_stream(host, step):
+    """First the destination, and then, in the retry, the source."""
+    clients, source = under_way(host, PAIR), host.serving
+    for victim in ("destination", "source"):
+        with host.stopped_before(step, "migrate", source.id):
+            kill(source if victim == "source" else host.serving)
+        assert finished(host, clients) == host.expected
+        if victim == "destination":
+            host("scale", 1)
+            clients, source = under_way(host, PAIR), host.serving
+    host.assert_nothing_leaks()
+
+
+def test_the_streams_of_a_lone_replica_wait_for_it_to_start_again(host):
+    expected = undisturbed(host, CASES.values())
+    host("scale", 1)
+    clients = under_way(host, CASES.values())
+    kill(host.serving)
+    for case, answer, found in zip(CASES, expected, finished(host, clients), strict=True):
+        assert found == answer, case
+
+
+def test_wrong_requests_are_refused_with_the_cause(host):
+    source, (standby,) = host.serving.id, host.in_state("standby")
+    assert (
+        f"Running now: {min(source, standby.id, key=lambda name: int(name[2:]))}" in host("migrate", "x", code=4).stderr
+    )
+    assert "to itself" in host("migrate", source, "--to", source, code=3).stderr
+    assert "is a standby" in host("migrate", standby.id, code=3).stderr
+    assert "cannot be reached" in host("migrate", source, "--to", "127.0.0.1:1", code=1).stderr
+    assert "not a time" in host("migrate", source, "--deadline", "soon", code=2).stderr
+    assert host.serving.id == source
+
+
+def test_no_client_reaches_the_orders_or_the_journal(host):
+    assert status(host.url, MIGRATION_ROUTE, {"type": "Release"}) == 404
+    body = {"model": "m", "prompt": "a", "max_tokens": 1, "kv_transfer_params": {"x": 1}}
+    for route in ("/v1/completions", "/tokenize"):
+        with request(host.url, route, body, headers={STREAM_HEADER: "held:mine"}) as response:
+            assert json.load(response).keys() & {"choices", "tokens"}
+    assert status(host.url, "/v1/completions", body | {"max_tokens": 10**6}) == 400
+    assert ask(host.url, "/v1/completions", body | {"request_id": "mine"})["id"] == "cmpl-mine"
+
+
+def test_waiting_and_half_prefilled_requests_move_with_their_adapter_at_tensor_parallel_2(new_host, tmp_path):
+    narrow = ["--max-num-seqs", 2, "--max-num-batched-tokens", 16, "--enable-lora", "--max-lora-rank", 8]
+    ranks = 1 if HAS_GPU else 2
+    with new_host() as host:
+        host.warm("--replicas", 1, "--standby", 1, vllm=[*narrow, "-tp", ranks])
+        adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(tmp_path / "adapter"))}
+        assert status(host.url, "/v1/load_lora_adapter", adapter) == 200
+        requests = [completion(100, model="tuned"), completion(8, prompt=TEXT * 8), completion(100)]
+        expected = undisturbed(host, requests)
+        assert expected[0] != expected[2]
+        clients, source = under_way(host, requests[:1]), host.serving.id
+        clients.append(Client(host.url, *requests[1]))
+        wait_until(lambda: host.scheduled(source).count(15) > 3 * ranks)
+        clients.append(Client(host.url, *requests[2]))
+        wait_until(lambda: host.serving.running == 3)
+        with host.stopped_before("PREPARE", "migrate", source) as command:
+            host.let_go("scheduled *")
+        report = json.loads(command.out)
+        assert (report["requests"], report["recomputed_tokens"]) == (3, 0) and not clients[1].events
+        assert finished(host, clients) == expected
+        whole = sum(answer[1]["total_tokens"] for answer in expected)
+        assert sum(host.scheduled(report["destination"])) / ranks < whole - len(TEXT) - 4 * 15
+        host.assert_nothing_leaks()
+
+        host("scale", 2)
+        write_adapter(tmp_path / "other", seed=5)
+        (tmp_path / "other/adapter_model.safetensors").replace(tmp_path / "adapter/adapter_model.safetensors")
+        kill(host.in_state("serving")[0])
+        wait_until(lambda: sum(replica.restarts for replica in host.in_state("serving")))
+        assert "they differ in adapter tuned" in host("migrate", source, "--to", report["destination"], code=3).stderr

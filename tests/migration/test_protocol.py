@@ -1,0 +1,152 @@
+"""The parts without I/O, explored with seeded property tests."""
+
+import json
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from snapserve.migration import messages, plan
+from snapserve.migration.messages import Began, Body, End, Head
+from snapserve.migration.plan import Choice, Load
+from snapserve.migration.protocol import MOST_ROUNDS, Copied, Protocol, Step
+from snapserve.migration.transcript import Diverged, Leg, Transcript
+
+seeded = settings(derandomize=True, database=None, max_examples=500, deadline=None)
+HEAD = Head(200, [])
+
+
+class World:
+    """What each step does to the engines and the gateway. A step that fails may have had its effect, or not."""
+
+    def __init__(self):
+        self.owner, self.runs_on, self.has_shadow = "source", {"source"}, False
+        self.holds_events = self.holds_blocks = False
+
+    def do(self, step):
+        self.has_shadow |= step is Step.PREPARE
+        self.holds_events |= step is Step.HOLD
+        self.holds_blocks |= step in (Step.COPY, Step.HOLD, Step.WARM)
+        if step is Step.ADOPT:
+            assert self.has_shadow and self.holds_events
+            self.runs_on.add("destination")
+        if step is Step.COMMIT:
+            assert "destination" in self.runs_on
+            self.owner = "destination"
+        if step in (Step.COMMIT, Step.UNDO):
+            self.runs_on, self.has_shadow, self.holds_events = {self.owner}, False, False
+        self.holds_blocks &= step is not Step.RELEASE
+
+
+@seeded
+@given(st.data(), st.floats(0, 60), st.booleans())
+def test_whatever_fails_each_request_ends_with_one_owner_and_nothing_held(data, deadline, warms):
+    protocol, world, now, done = Protocol(deadline, warms), World(), 0, []
+    while (step := protocol.step) is not Step.DONE:
+        done.append(step)
+        now += (seconds := data.draw(st.floats(0, 10)))
+        # The gateway's own steps wait for nobody, so only the others can fail.
+        is_local = step in (Step.COMMIT, Step.UNDO)
+        outcome = data.draw(st.sampled_from(["done"] * 4 + ["refused", "answer lost"] * (not is_local)))
+        if outcome != "refused" or step is Step.RELEASE:
+            world.do(step)
+        if outcome == "done":
+            protocol.succeeded(now, Copied(data.draw(st.integers(0, 999)), data.draw(st.integers(0, 9)), seconds))
+        else:
+            protocol.failed()
+        assert world.owner in world.runs_on
+    assert world.runs_on == {"destination" if protocol.has_committed else "source"} == {world.owner}
+    assert not (world.has_shadow or world.holds_events or world.holds_blocks)
+    assert done.count(Step.COPY) <= MOST_ROUNDS + 1 and all(done.count(s) <= 1 for s in Step if s is not Step.COPY)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "deadline", "rounds"),
+    [([900, 90, 3], 99, 3), ([900, 900], 99, 2), ([900], 2, 1), (range(900, 0, -1), 99, MOST_ROUNDS)],
+    ids=["few are left", "it does not converge", "no time for another", "bounded"],
+)
+def test_rounds_end(blocks, deadline, rounds):
+    protocol, copied = Protocol(deadline), iter(blocks)
+    protocol.succeeded(0)
+    while protocol.step is Step.COPY:
+        protocol.succeeded(protocol.rounds + 1, Copied(next(copied), 1, 1))
+    assert (protocol.step, protocol.rounds) == (Step.HOLD, rounds)
+
+
+def event(choice, number, created=0):
+    text = f'"choices":[{{"index":9, "created":{number}'  # A client's text is never taken for a field.
+    return Body(
+        json.dumps({"created": created, "choices": [{"index": choice, "text": text}]}, separators=",:").encode()
+    )
+
+
+@seeded
+@given(st.data(), st.lists(st.integers(1, 6), min_size=1, max_size=3))
+def test_a_client_gets_each_event_once_and_in_order_wherever_replicas_break_off(data, lengths):
+    transcript, received, replica = Transcript(), [], 0
+    while End() not in received:
+        # Each replica replays the journal, and goes on. It interleaves the choices in its own way.
+        order = data.draw(st.permutations([choice for choice, length in enumerate(lengths) for _ in range(length)]))
+        frames = [*(Began(str(choice), b"") for choice in range(len(lengths))), HEAD]
+        for at, choice in enumerate(order):
+            if (number := order[:at].count(choice)) >= transcript.outputs.get(str(choice), 0):
+                frames.append(messages.Step(str(choice), [number]))
+            frames.append(event(choice, number, created=replica))
+        frames += [Body(b"[DONE]"), End()]
+        leg, replica = Leg(), replica + 1
+        takes_over = data.draw(st.integers(0, len(frames)))
+        for at, frame in enumerate(frames[: data.draw(st.integers(0, len(frames))) if replica < 5 else None]):
+            leg.backlog.append(frame)
+            sent = transcript.advance(leg, may_speak=at >= takes_over)
+            assert at >= takes_over or not sent
+            received += sent
+        received += transcript.advance(leg, may_speak=True)
+    head, *events, last, end = received
+    assert (head, last, end) == (HEAD, Body(b"[DONE]"), End())
+    (created,) = {json.loads(each.data)["created"] for each in events}
+    for choice, length in enumerate(lengths):
+        own = [each for each in events if json.loads(each.data)["choices"][0]["index"] == choice]
+        assert own == [event(choice, number, created) for number in range(length)]
+        assert transcript.outputs[str(choice)] == length
+
+
+def test_a_replica_that_answers_otherwise_is_noticed():
+    transcript, first, second = Transcript(), Leg(), Leg()
+    first.backlog.append(HEAD)
+    second.backlog.append(Head(404, []))
+    transcript.advance(first, may_speak=True)
+    with pytest.raises(Diverged):
+        transcript.advance(second, may_speak=False)
+
+
+@seeded
+@given(st.lists(st.lists(st.binary().map(Body), min_size=1)), st.integers(1, 40))
+def test_frames_come_out_whole_however_they_are_cut(groups, piece):
+    data, buffer, found = b"".join(map(messages.encode_frames, groups)), bytearray(), []
+    for at in range(0, len(data), piece):
+        buffer += data[at : at + piece]
+        found += messages.take_frames(buffer)
+    assert found == [frame for group in groups for frame in group] and not buffer
+
+
+loads = st.builds(Load, st.integers(0, 10**9), st.floats(0, 1e7), st.floats(0, 99) | st.just(math.inf))
+
+
+@seeded
+@given(st.lists(loads, max_size=9), st.floats(1, 1e9), st.floats(0, 60), st.floats(0, 60))
+def test_what_is_copied_fits_the_link_and_what_is_left_ends_in_time(given_loads, rate, seconds, may_stay):
+    chosen = list(zip(given_loads, plan.choose(given_loads, rate, seconds, may_stay), strict=True))
+    assert sum(load.owed + load.growth * seconds for load, choice in chosen if choice is Choice.COPY) <= rate * seconds
+    assert all(load.ends_in < may_stay for load, choice in chosen if choice is Choice.FINISH)
+
+
+def test_the_longest_request_that_fits_is_copied():
+    requests = [Load(300), Load(700), Load(5000), Load(700, ends_in=2), Load(10, growth=100)]
+    assert [choice.value for choice in plan.choose(requests, 100, 10, 10)] == [
+        *("recompute", "copy", "recompute", "finish", "recompute")
+    ]
+
+
+def test_requests_are_spread_by_room():
+    assert plan.spread([1, 1, 1, 3, 1, 1], [2, 3]) == [1, 0, 1, None, 0, 1]
