@@ -1,0 +1,48 @@
+"""A node agent whose migrations can be turned into their peers, for `benchmarks.migrate`.
+
+usage: python -m benchmarks.handover HOME
+
+The file `way` in HOME says how the next one goes.
+"""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+from snapserve.fleet import daemon, migration
+from snapserve.fleet.messages import Migrated
+from snapserve.migration.protocol import Copied, Step
+
+LIVE, STOP_AND_COPY, RECOMPUTE = "live", "stop-and-copy", "recompute"
+_FOR_EVER = 3600
+
+
+async def _only_follow(self: migration.Migration) -> Copied:
+    await self._follow()
+    return Copied(0, 0, 0)
+
+
+async def _no_survey(self: migration.Migration, is_last: bool) -> None:
+    pass
+
+
+def main(home: Path) -> None:
+    run = migration.Migration.run
+
+    async def run_as_asked(self: migration.Migration) -> Migrated:
+        way = (home / "way").read_text()
+        if way == STOP_AND_COPY:
+            limits = {"_LONGEST_HOLD": _FOR_EVER, "_LAST_COPY_SECONDS": _FOR_EVER}
+            with mock.patch.dict(migration.STEPS, {Step.COPY: _only_follow}), mock.patch.multiple(migration, **limits):
+                return await run(self)
+        if way == RECOMPUTE:
+            with mock.patch.object(migration.Migration, "_survey", _no_survey):
+                return await run(self)
+        return await run(self)
+
+    with mock.patch.object(migration.Migration, "run", run_as_asked):
+        daemon.main(home)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
