@@ -22,8 +22,8 @@ async def _only_follow(self: migration.Migration) -> Copied:
     return Copied(0, 0, 0)
 
 
-async def _no_survey(self: migration.Migration, is_last: bool) -> None:
-    pass
+async def _no_survey(self: migration.Migration, is_last: bool) -> dict[bytes, int]:
+    return {}
 
 
 def main(home: Path) -> None:

@@ -117,6 +117,7 @@ async def observe(host: Host, words: list[str], streams: int, context: int) -> d
     return {
         "usual gap, ms": 1000 * statistics.median(usual),
         "pause, ms": 1000 * (during[-1] - statistics.median(usual)),
+        "handover, ms": report.get("pause_ms", 0),
         "slowdown, %": 100 * (statistics.mean(beside) / statistics.mean(usual) - 1),
         "MB": report.get("bytes", report.get("size")) / 1e6,
         "live tokens": sum(context + sum(when < ended for when in each) for each in times),

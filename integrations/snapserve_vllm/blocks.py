@@ -26,8 +26,8 @@ class Blocks:
                 self._scheduler.parked[order.request] = None
             case messages.SurveyRequests():
                 return {
-                    name: self._survey(name, request, known, outputs, order.is_last)
-                    for name, (known, outputs) in order.requests.items()
+                    name: self._survey(name, request, known, order.is_last)
+                    for name, known in order.known.items()
                     if (request := self._scheduler.running(name))
                 }
             case messages.Freeze():
@@ -79,15 +79,15 @@ class Blocks:
                 in_use.append(_HASHED + digest)
         return list(dict.fromkeys(idle + in_use))
 
-    def _survey(self, name: str, request: Request, known: int, outputs: int, is_last: bool) -> Extent:
+    def _survey(self, name: str, request: Request, known: int, is_last: bool) -> Extent:
         scheduler, size = self._scheduler, self._scheduler.block_size
-        tokens = scheduler.written(request, outputs)
+        tokens = scheduler.written(request)
         tokens -= 0 if is_last else tokens % size
         hashes, blocks, keys = scheduler.hashes(request)[: tokens // size], scheduler.blocks(request), []
         for index in range(known, -(-tokens // size)):
             own = f"{name} {index} {min(tokens, (index + 1) * size)}".encode()
             keys.append(_HASHED + hashes[index] if index < len(hashes) else _OWN + own)
-        return Extent(tokens, keys, list(map(self._hold, keys, blocks[known:])))
+        return Extent(scheduler.outputs(request), tokens, keys, list(map(self._hold, keys, blocks[known:])))
 
     def _reserve(self, keys: Keys, spares: bool) -> list[int | None]:
         scheduler = self._scheduler
@@ -118,19 +118,18 @@ class Blocks:
         scheduler = self._scheduler
         if (request := scheduler.parked.pop(name, None)) is None:
             return 0
-        length, blocks = scheduler.give_outputs(request, outputs), []
-        hashes = scheduler.hashes(request)
-        for index, key in enumerate(kv.keys if kv else []):
+        length, size = scheduler.give_outputs(request, outputs), scheduler.block_size
+        # The source may have been further than the journal. The last token is always computed here.
+        tokens, blocks = min(kv.tokens if kv else 0, length - 1), []
+        hashes = scheduler.hashes(request)[: tokens // size]
+        for index, key in enumerate(kv.keys[: -(-tokens // size)] if kv else []):
             # A hash that this engine computes for itself proves that the block is of these very tokens.
             fits = key.startswith(_OWN) or hashes[index : index + 1] == [key[1:]]
             if not fits or key not in self._held or key in self._unfilled:
                 break
             blocks.append(self._held[key])
-        tokens = min(kv.tokens if kv else 0, len(blocks) * scheduler.block_size)
-        if tokens >= length:
-            blocks, tokens = [], 0
-        scheduler.start(request, blocks, tokens)
-        return (length - 1 if outputs else kv.tokens if kv else 0) - tokens
+        scheduler.start(request, blocks, kept := min(tokens, len(blocks) * size))
+        return (length - 1 if outputs else tokens) - kept
 
 
 @functools.cache

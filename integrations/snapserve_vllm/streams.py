@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +13,12 @@ from snapserve.migration import messages
 from snapserve.migration.messages import Began, Body, Broken, End, Entry, Extent, Frame, Head, Step, Unmovable
 from snapserve_vllm import upstream, upstream_requests
 
+logger = logging.getLogger("snapserve")
+
 _FLUSH_SECONDS = 0.02  # Steps that make no event, as when the answer is not streamed, are sent this often.
 _BEGIN_SECONDS = 10
 _REPLAYED_AT_ONCE = 32
+_OVERTAKEN_TURNS = 100
 _current: contextvars.ContextVar["_Stream | None"] = contextvars.ContextVar("snapserve stream", default=None)
 
 
@@ -23,7 +27,6 @@ class _Sequence:
     request: str
     prompt: bytes
     outputs: list[int] = field(default_factory=list)
-    """Those that were replayed."""
 
 
 class _Stream:
@@ -95,7 +98,12 @@ class Streams:
         flushing = asyncio.create_task(stream.keep_flushing())
         try:
             await send({"type": "http.response.start", "status": 200, "headers": []})
-            await app(scope, receive, stream.answer)
+            try:
+                await upstream_requests.with_error_answers(app, scope)(scope, receive, stream.answer)
+            except Exception:
+                if not stream.is_over:
+                    raise
+                logger.exception("A request failed.")
             await stream.flush()
             await send({"type": "http.response.body", "body": b""})
         finally:
@@ -131,6 +139,7 @@ class Streams:
         def note(step: Step | None) -> None:
             if step:
                 step.sequence = sequence
+                stream.sequences[sequence].outputs += step.tokens
             if step is None or step.tokens or step.finish is not None:
                 stream.put(step or Unmovable())
 
@@ -183,18 +192,28 @@ class Streams:
         return True
 
     async def _survey(self, order: messages.Survey) -> dict[str, dict[str, Extent]]:
+        streams = {name: self._streams[name] for name in order.known.keys() & self._streams.keys()}
         places = {
             sequence.request: (name, key)
-            for name in order.sequences.keys() & self._streams.keys()
-            for key, sequence in self._streams[name].sequences.items()
-            if key in order.sequences[name]
+            for name, stream in streams.items()
+            for key, sequence in stream.sequences.items()
+            if key in order.known[name]
         }
-        asked = {request: order.sequences[name][key] for request, (name, key) in places.items()}
+        known = {request: order.known[name][key] for request, (name, key) in places.items()}
+        extents = await self._ask(messages.SurveyRequests(known, order.is_last), dict[str, Extent])
         found: dict[str, dict[str, Extent]] = {}
-        for request, extent in (
-            await self._ask(messages.SurveyRequests(asked, order.is_last), dict[str, Extent])
-        ).items():
-            found.setdefault(places[request][0], {})[places[request][1]] = extent
+        for request, extent in extents.items():
+            name, key = places[request]
+            outputs = streams[name].sequences[key].outputs
+            # The core's answer overtakes the steps that came just before it.
+            for _ in range(_OVERTAKEN_TURNS):
+                if len(outputs) >= extent.outputs or not self._engine.is_running(request):
+                    break
+                await asyncio.sleep(0)
+            extent.outputs = min(extent.outputs, len(outputs))
+            found.setdefault(name, {})[key] = extent
+        for stream in streams.values():
+            await stream.flush()
         return found
 
     async def _adopt(self, order: messages.Adopt) -> dict[str, int]:

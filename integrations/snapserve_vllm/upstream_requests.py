@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from blake3 import blake3
+from starlette.middleware.errors import ServerErrorMiddleware
 from vllm.outputs import RequestOutput
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.output_processor import RequestOutputCollector
@@ -112,6 +113,11 @@ class Requests:
 
     async def order(self, data: bytes) -> bytes:
         return bytes(await self._core.call_utility_async(upstream_scheduler.METHOD, data))
+
+
+def with_error_answers(app: Any, scope: dict[str, Any]) -> Any:
+    """vLLM's answer to an error that no route catches is made outside all middleware, and so outside the frames."""
+    return ServerErrorMiddleware(app, scope["app"].exception_handlers.get(Exception))
 
 
 def _step_of(output: Any) -> Step | None:

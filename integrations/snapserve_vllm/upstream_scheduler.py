@@ -1,6 +1,5 @@
 """Every name that migration uses in vLLM's scheduler and workers."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -82,10 +81,13 @@ class Scheduler:
         return [request for name in self._scheduler.requests if (request := self.running(name))]
 
     @staticmethod
-    def written(request: Request, outputs: float = math.inf) -> int:
-        """Its tokens whose KV is final, as it stood when it had so many `outputs`."""
-        ahead = request.num_prompt_tokens + outputs - 1
-        return int(max(min(request.num_computed_tokens - request.num_in_flight_tokens, ahead), 0))
+    def written(request: Request) -> int:
+        """Its tokens whose KV is final."""
+        return int(max(min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1), 0))
+
+    @staticmethod
+    def outputs(request: Request) -> int:
+        return int(request.num_output_tokens)
 
     def blocks(self, request: Request) -> list[Block]:
         return list(self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks[0])

@@ -83,7 +83,7 @@ class RemoteReplica:
         self.running = self.capacity = 0
         self.models: set[str] = set()
         self.streams: set[Stream] = set()
-        self._address, self._peers, self._name = address, peers, name
+        self._address, self.peers, self._name = address, peers, name
         # aiohttp speaks to this socket, and a thread carries each connection to the node.
         self._folder = tempfile.TemporaryDirectory(prefix="snapserve-", dir="/tmp")
         self._listener = socket.socket(socket.AF_UNIX)
@@ -103,14 +103,14 @@ class RemoteReplica:
     def _tunnel(self, local: socket.socket) -> None:
         with local:
             try:
-                with _open(self._address, self._peers, self._visit(HTTP)) as wire:
+                with _open(self._address, self.peers, self._visit(HTTP)) as wire:
                     crossing.pump(wire, local)
             except SnapserveError as error:
                 logger.warning("A request on %s broke off: %s", self.id, error)
 
     @contextlib.asynccontextmanager
     async def visit(self, purpose: str) -> AsyncIterator[Port]:
-        with contextlib.closing(_RemotePort(self._address, self._peers, self._visit(purpose))) as port:
+        with contextlib.closing(_RemotePort(self._address, self.peers, self._visit(purpose))) as port:
             yield port
 
     async def close(self) -> None:
@@ -151,6 +151,7 @@ class Away:
                     if (key := (address, offer.replica, revision)) not in self._known:
                         self._known[key] = RemoteReplica(address, peers, offer.replica, revision)
                     offered.append(replica := self._known[key])
+                    replica.peers = peers
                     replica.capacity, replica.models = replica.running + offer.room, set(offer.models)
             except TimeoutError:
                 errors.append(SnapserveError(f"{address} did not answer in time."))

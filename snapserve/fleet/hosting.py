@@ -53,5 +53,9 @@ async def enter(replica: Replica, request: Visit) -> AsyncIterator[Entrance]:
     async with replica.visit(request.purpose):
         check()
         assert replica.engine is not None
-        with replica.counted():
-            yield replica.engine.entrance
+        replica.guests += 1
+        try:
+            with replica.counted():
+                yield replica.engine.entrance
+        finally:
+            replica.guests -= 1

@@ -21,6 +21,7 @@ from snapserve.migration.protocol import Copied, Protocol, Step
 logger = logging.getLogger("snapserve")
 
 _LONGEST_HOLD = 5  # Streams stand still meanwhile, so a destination that is slower than this is given up.
+_SHORTEST_HOLD = 1  # What has been copied is worth going a little past the deadline for.
 _LAST_COPY_SECONDS = 0.5
 _RELEASE_SECONDS = 90
 
@@ -31,6 +32,8 @@ class _Move:
     owner: Attempt
     shadow: Attempt
     kv: dict[str, Kv] = field(default_factory=dict)
+    outputs: dict[str, int] = field(default_factory=dict)
+    """Each sequence's, at the last survey."""
     is_copied: bool = True
 
     @property
@@ -91,9 +94,10 @@ class Migration:
         return self._report
 
     def _time_for(self, step: Step) -> float:
+        left = self._protocol.deadline - time.monotonic()
         if step in (Step.HOLD, Step.ADOPT, Step.COMMIT, Step.UNDO):
-            return _LONGEST_HOLD
-        return _RELEASE_SECONDS if step is Step.RELEASE else self._protocol.deadline - time.monotonic()
+            return min(max(left, _SHORTEST_HOLD), _LONGEST_HOLD)
+        return _RELEASE_SECONDS if step is Step.RELEASE else left
 
     def _explained(self, step: Step, error: BaseException) -> BaseException:
         if not isinstance(error, SnapserveError | TimeoutError):
@@ -119,7 +123,7 @@ class Migration:
     async def _copy(self) -> Copied:
         courier, started = self._courier, time.monotonic()
         await self._follow()
-        await self._survey(is_last=False)
+        await courier.reserve(await self._survey(is_last=False))
         landed = await courier.carry(self._copies_until, to_measure=True)
         self._choose()
         landed += await courier.carry(self._copies_until)
@@ -144,12 +148,19 @@ class Migration:
 
     async def _hold(self) -> None:
         await self._follow()
-        self._held_at = time.monotonic()
         for move in self._moves:
             move.stream.hold()
-        following = asyncio.ensure_future(self._follow())
+        # The source answers between two steps. The one that it has just ended still reaches the clients.
+        blocks = await self._survey(is_last=True)
+        self._held_at = time.monotonic()
+
+        async def catch_up() -> None:
+            await asyncio.gather(*(move.stream.go_on_to(move.outputs) for move in self._moves))
+            await self._follow()
+
+        following = asyncio.ensure_future(catch_up())
         try:
-            await self._survey(is_last=True)
+            await self._courier.reserve(blocks)
             self._landed = await self._courier.carry(time.monotonic() + _LAST_COPY_SECONDS)
             await following
         finally:
@@ -162,28 +173,27 @@ class Migration:
             if move.shadow.name in lost or not move.stream.transcript.is_movable:
                 move.stream.drop_shadow()
 
-    async def _survey(self, is_last: bool) -> None:
-        """Find the blocks that have been filled since the last time, and reserve their places."""
+    async def _survey(self, is_last: bool) -> dict[bytes, int]:
+        """The source's blocks that have been filled since the last time."""
         moves, blocks = [move for move in self._moves if move.is_copied], dict[bytes, int]()
         if self._courier.obstacle or not moves:
-            return
-        sequences = {
+            return blocks
+        known = {
             move.owner.name: {
-                sequence: (len(move.kv.setdefault(sequence, Kv(0, [])).keys), outputs)
-                for sequence, outputs in move.stream.transcript.outputs.items()
+                name: len(move.kv.setdefault(name, Kv(0, [])).keys) for name in move.stream.transcript.outputs
             }
             for move in moves
         }
         found: dict[str, dict[str, Extent]] = await self._courier.source.ask(
-            messages.Survey(sequences, is_last), dict[str, dict[str, Extent]]
+            messages.Survey(known, is_last), dict[str, dict[str, Extent]]
         )
         for move in moves:
             for sequence, extent in found.get(move.owner.name, {}).items():
-                kv = move.kv[sequence]
+                kv, move.outputs[sequence] = move.kv[sequence], extent.outputs
                 # A preempted sequence has less than before. What was copied of it still holds.
                 kv.tokens, kv.keys = max(kv.tokens, extent.tokens), kv.keys + extent.keys
                 blocks |= dict(zip(extent.keys, extent.blocks, strict=True))
-        await self._courier.reserve(blocks)
+        return blocks
 
     async def _adopt(self) -> None:
         for move in self._moves:

@@ -146,6 +146,7 @@ async def drain(deployments: list["Deployment"], seconds: float, peers: Peers | 
     reports = await _carry_out(shares, caches, deadline, may_finish=True)
     await asyncio.gather(*(replica.drain(deadline - time.monotonic()) for replica in replicas))
     held = sum(stream.transcript.is_movable for replica in replicas for stream in replica.streams)
+    held += sum(replica.guests for replica in replicas)
     ended = sum(replica.running for replica in replicas) - held
     await asyncio.gather(*(replica.stop(0) for replica in replicas))
 

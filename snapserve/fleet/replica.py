@@ -67,6 +67,8 @@ class Replica:
         self.id, self.revision, self.host, self.placement, self.errand = name, revision, host, placement, errand
         self.state = "starting"
         self.running = self.restarts = 0
+        self.guests = 0
+        """Those of the running requests that came through another host's gateway."""
         self.error: SnapserveError | None = None
         self.models: set[str] = set()
         self.streams: set[Stream] = set()

@@ -35,15 +35,15 @@ class Attempt(Leg):
     def __init__(self, stream: "Stream", replica: Place, is_held: bool) -> None:
         super().__init__()
         self.replica, self.revision, self.name = replica, replica.revision, secrets.token_hex(8)
-        self.followed = 0
-        """How much of the journal it has been given."""
+        self._followed = 0
         self.opened = asyncio.Event()
         self._stream, self._is_closed, self._has_all = stream, False, False
         self._reading = asyncio.create_task(self._read(is_held))
 
     def news(self) -> list[messages.Entry]:
+        """The part of the journal that it has not been given."""
         journal = self._stream.transcript.journal
-        news, self.followed = journal[self.followed :], len(journal)
+        news, self._followed = journal[self._followed :], len(journal)
         return news
 
     async def _read(self, is_held: bool) -> None:
@@ -74,7 +74,10 @@ class Attempt(Leg):
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            asyncio.get_running_loop().call_later(1, self._reading.cancel) if self._has_all else self._reading.cancel()
+            if self._has_all:
+                asyncio.get_running_loop().call_later(1, self._reading.cancel)
+            else:
+                self._reading.cancel()
             self.opened.set()
             self.replica.streams.discard(self._stream)
             self._stream.deployment.line.give_back(self.replica)
@@ -94,7 +97,8 @@ class Stream:
         self.moves, self.has_ended = 0, False
         self._model, self._most_tokens = model, generation.max_completion_tokens or generation.max_tokens or math.inf
         self._failed_at: dict[Place, float] = {}
-        self._is_held = False
+        self._limits: dict[str, int] | None = None
+        self._advanced = asyncio.Event()
         self._began_at: float | None = None
         self._out: asyncio.Queue[Outgoing | None] = asyncio.Queue()
 
@@ -118,7 +122,7 @@ class Stream:
         response: web.StreamResponse | None = None
         self.deployment.streams.add(self)
         try:
-            goes_on, deaths = await self._begin(), 0
+            goes_on, deaths = await self._begin(), 0.0
             while goes_on:
                 match frame := await self._out.get():
                     case Head():
@@ -131,7 +135,8 @@ class Stream:
                         self.has_ended = True
                         return response
                     case _:
-                        deaths += bool(self.transcript.journal)
+                        # A replica that was dead before it took the request says little about the request.
+                        deaths += 1 if self.transcript.journal else 1 / 8
                         goes_on = deaths <= _MOST_DEATHS and await self._go_on()
             if response is not None:
                 await relay.cut(self.request, response)
@@ -160,8 +165,9 @@ class Stream:
         return self.transcript.head is None and await self._begin()
 
     def advance(self, attempt: Attempt) -> None:
-        for frame in self.transcript.advance(attempt, attempt is self.owner and not self._is_held):
+        for frame in self.transcript.advance(attempt, attempt is self.owner, self._limits):
             self._out.put_nowait(frame)
+        self._advanced.set()
         if self._began_at is None and self.has_begun:
             self._began_at = time.monotonic()
 
@@ -184,10 +190,22 @@ class Stream:
 
     def hold(self) -> None:
         """From now on the journal stands still, and the owner's events wait."""
-        self._is_held = True
+        self._limits = {}
+
+    async def go_on_to(self, outputs: dict[str, int]) -> None:
+        """While it is held, pass on the owner's steps until each sequence has so many tokens."""
+        if self._limits is not None:
+            self._limits = outputs
+            self._hear_owner()
+        while self._limits and self.owner and not self.owner.backlog:
+            if all(self.transcript.outputs[sequence] >= count for sequence, count in outputs.items()):
+                return
+            self._advanced.clear()
+            await self._advanced.wait()
 
     def drop_shadow(self) -> None:
-        shadow, self.shadow, self._is_held = self.shadow, None, False
+        shadow, self.shadow, self._limits = self.shadow, None, None
+        self._advanced.set()
         if shadow:
             shadow.close()
         if self.owner:
@@ -196,7 +214,7 @@ class Stream:
     def commit(self) -> None:
         """The shadow has adopted the request, and becomes its owner."""
         assert self.shadow is not None
-        shadow, self.shadow, self._is_held = self.shadow, None, False
+        shadow, self.shadow, self._limits = self.shadow, None, None
         self._disown()
         self._own(shadow)
         self.moves += 1

@@ -108,13 +108,15 @@ class Follow(_Tagged):
 class Survey(_Tagged):
     """Hold the blocks that these sequences have filled. Answered with an `Extent` for each."""
 
-    sequences: dict[str, dict[str, tuple[int, int]]]
-    """For each sequence of each stream: the blocks that are known already, and the output token to stop at."""
+    known: dict[str, dict[str, int]]
+    """For each sequence of each stream, the blocks that an earlier one gave."""
     is_last: bool
     """Then the last block too, however full."""
 
 
 class Extent(msgspec.Struct):
+    outputs: int
+    """Its output tokens at that moment. Their steps are on their way to the gateway."""
     tokens: int
     keys: Keys
     blocks: list[int]
@@ -183,7 +185,7 @@ class Park(_Tagged):
 
 
 class SurveyRequests(_Tagged):
-    requests: dict[str, tuple[int, int]]
+    known: dict[str, int]
     is_last: bool
 
 

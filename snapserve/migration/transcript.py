@@ -6,6 +6,7 @@ passes on only those that the client has not had.
 
 import re
 from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from snapserve.migration.messages import Began, Body, End, Entry, Frame, Head, Step, Unmovable
@@ -41,17 +42,25 @@ class Transcript:
         self._sent: Counter[bytes] = Counter()
         self._created: bytes | None = None
 
-    def advance(self, leg: Leg, may_speak: bool) -> list[Outgoing]:
-        """Take from a leg's backlog what is known already and, if it `may_speak`, the rest. Returns what to send."""
+    def advance(self, leg: Leg, may_speak: bool, limits: Mapping[str, int] | None = None) -> list[Outgoing]:
+        """Take from a leg's backlog what is known already and, if it `may_speak`, the rest. Returns what to send.
+
+        With `limits`, the journal grows only until each sequence has so many tokens.
+        """
         out: list[Outgoing] = []
         while leg.backlog:
             frame = leg.backlog[0]
             if not self._skip(leg, frame):
-                if not may_speak:
+                if not may_speak or (limits is not None and self._is_beyond(frame, limits)):
                     break
                 out += self._take(leg, frame)
             leg.backlog.popleft()
         return out
+
+    def _is_beyond(self, frame: Frame, limits: Mapping[str, int]) -> bool:
+        if isinstance(frame, Step):
+            return self.outputs[frame.sequence] + max(len(frame.tokens), 1) > limits.get(frame.sequence, 0)
+        return isinstance(frame, Began | Unmovable)
 
     def _skip(self, leg: Leg, frame: Frame) -> bool:
         if isinstance(frame, Body):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.vllm
 
 TOKEN = "a token that both hosts have"
 PAIR = [completion(), chat(n=2, temperature=1, seed=7)]
-LORA = ["--enable-lora", "--max-lora-rank", 8]
+ASYNC = ["--async-scheduling"]  # As on a GPU.
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +30,11 @@ def running(new_host):
         try:
             with contextlib.closing(Link(node.stdout.readline().strip())) as link:
                 here.environment |= {"SNAPSERVE_REMOTE": link.address}
-                here.warm("--replicas", 1)
-                there.warm("--replicas", 0, "--standby", 1)
+                starting = ThreadPoolExecutor(1).submit(there.warm, "--replicas", 0, "--standby", 1, vllm=ASYNC)
+                here.warm("--replicas", 1, vllm=ASYNC)
+                starting.result()
+                # It keeps that standby for its load, and starts no other.
+                there.warm("--standby", 0, "--max-replicas", 1, vllm=ASYNC)
                 yield SimpleNamespace(here=here, there=there, link=link, expected=undisturbed(here, PAIR))
         finally:
             node.terminate()
@@ -72,6 +76,24 @@ def test_a_cut_link_loses_no_stream_and_leaks_no_block(hosts, step):
     hosts.link.is_cut = False
     for host in (here, hosts.there):
         host.assert_nothing_leaks()
+
+
+def test_an_adapter_follows_its_request(hosts, tmp_path):
+    here, requests = hosts.here, [completion(model="tuned")]
+    adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(tmp_path / "adapter"))}
+    assert status(here.url, "/v1/load_lora_adapter", adapter) == 200
+    expected, clients = undisturbed(here, requests), under_way(here, requests)
+    assert here.json("migrate", here.serving.id, "--to", hosts.link.address)["requests"] == 1
+    assert finished(here, clients) == expected != hosts.expected[:1]
+
+
+def test_a_host_with_other_settings_is_refused_by_the_field(hosts):
+    hosts.here.warm("--name", "other", vllm=ASYNC)
+    hosts.there.warm("--name", "other", "--replicas", 0, vllm=[*ASYNC, "--kv-cache-dtype", "fp8"])
+    said = hosts.here("migrate", "other-0", "--to", hosts.link.address, code=3).stderr
+    assert "they differ in --kv-cache-dtype" in said
+    for host in (hosts.here, hosts.there):
+        host("stop", "other")
 
 
 def test_a_wrong_token_replica_or_host_is_refused(hosts, tmp_path):
@@ -128,18 +150,3 @@ def test_sigterm_drains_the_host_and_keeps_the_gateway_until_its_streams_end(hos
     hosts.here.agent.send_signal(signal.SIGTERM)
     assert clients[0].answer() == expected[0] and set(hosts.there.scheduled(hosts.there.serving.id)) == {1}
     assert hosts.here.agent.wait(60) == 0
-
-
-def test_an_adapter_follows_its_request_and_other_settings_are_refused(running, tmp_path):
-    here, there = running.here, running.there
-    here("stop")
-    with here:
-        here.warm("--replicas", 1, vllm=LORA)
-        words = ["migrate", here.serving.id, "--to", running.link.address]
-        assert "they differ in --enable-lora" in here(*words, code=3).stderr
-        there.warm("--replace", "m", vllm=LORA)
-        adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(tmp_path / "adapter"))}
-        assert status(here.url, "/v1/load_lora_adapter", adapter) == 200
-        requests = [completion(model="tuned")]
-        expected, clients = undisturbed(here, requests), under_way(here, requests)
-        assert here.json(*words)["requests"] == 1 and finished(here, clients) == expected != running.expected[:1]

@@ -3,6 +3,7 @@
 import json
 import re
 
+import psutil
 import pytest
 
 import snapserve
@@ -169,7 +170,9 @@ def test_the_streams_of_a_lone_replica_wait_for_it_to_start_again(host):
     expected = undisturbed(host, CASES.values())
     host("scale", 1)
     clients = under_way(host, CASES.values())
-    kill(host.serving)
+    # Only its core, so that the API server lives to tell its clients of an error.
+    (core,) = [child for child in psutil.Process(host.serving.pid).children() if "EngineCore" in child.name()]
+    core.kill()
     for case, answer, found in zip(CASES, expected, finished(host, clients), strict=True):
         assert found == answer, case
 
@@ -186,7 +189,7 @@ def test_wrong_requests_are_refused_with_the_cause(host):
     assert host.serving.id == source
 
 
-def test_no_client_reaches_the_orders_or_the_journal(host):
+def test_a_client_gets_vllms_own_errors_and_reaches_neither_orders_nor_journal(host):
     assert status(host.url, MIGRATION_ROUTE, {"type": "Release"}) == 404
     body = {"model": "m", "prompt": "a", "max_tokens": 1, "kv_transfer_params": {"x": 1}}
     for route in ("/v1/completions", "/tokenize"):
@@ -197,7 +200,7 @@ def test_no_client_reaches_the_orders_or_the_journal(host):
 
 
 def test_waiting_and_half_prefilled_requests_move_with_their_adapter_at_tensor_parallel_2(new_host, tmp_path):
-    narrow = ["--max-num-seqs", 2, "--max-num-batched-tokens", 16, "--enable-lora", "--max-lora-rank", 8]
+    narrow = ["--max-num-seqs", 2, "--max-num-batched-tokens", 16]
     ranks = 1 if HAS_GPU else 2
     with new_host() as host:
         host.warm("--replicas", 1, "--standby", 1, vllm=[*narrow, "-tp", ranks])

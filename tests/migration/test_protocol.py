@@ -150,3 +150,13 @@ def test_the_longest_request_that_fits_is_copied():
 
 def test_requests_are_spread_by_room():
     assert plan.spread([1, 1, 1, 3, 1, 1], [2, 3]) == [1, 0, 1, None, 0, 1]
+
+
+def test_a_held_journal_grows_only_to_its_limits():
+    transcript, leg = Transcript(), Leg()
+    leg.backlog += [Began("0", b""), HEAD]
+    transcript.advance(leg, may_speak=True)
+    leg.backlog += [frame for number in range(3) for frame in (messages.Step("0", [number]), event(0, number))]
+    assert transcript.advance(leg, True, limits={}) == []
+    assert transcript.advance(leg, True, limits={"0": 2}) == [event(0, 0), event(0, 1)]
+    assert transcript.outputs == {"0": 2} and transcript.advance(leg, True) == [event(0, 2)]
