@@ -121,6 +121,8 @@ def from_store(store: Store, reference: str, with_engines: bool) -> Iterator[Bun
     """The image, leased, and on request the engine images that were made from it."""
     with contextlib.ExitStack() as held:
         image, names = held.enter_context(Image.named(store, reference)), store.names()
+        if image.header.kind == manifest.CHECKPOINT:
+            raise InputError(f"{reference} is a checkpoint, which holds users' prompts. It is not sent.")
         own = sorted((name for name in names if name.image == image.id), key=lambda name: name.name != reference)
         if own and own[0].refused:
             raise InputError(f"{own[0].name} was set aside, because {own[0].refused}. It is not sent.")

@@ -70,6 +70,8 @@ def explain_miss(store: Store, key: Key) -> str:
     related = [other for other in keys if any(other.get(field) == key.get(field) for field in ("weights", "config"))]
     if not related:
         return "the store has no engine image of this model"
+    if key in related:
+        return "its engine image was removed"
     fields = min(
         ([(field, other.get(field)) for field in key if other.get(field) != key[field]] for other in related), key=len
     )

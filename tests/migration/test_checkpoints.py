@@ -96,6 +96,7 @@ def test_damage_and_wrong_names_are_refused_and_nothing_is_left_running(host):
     assert "is not a checkpoint" in host("restore", "bytes", code=3).stderr
     name = host.json("checkpoint", replica)["name"]
     assert "Use `snapserve restore`" in host("warm", name, "--name", "other", code=3).stderr
+    assert "It is not sent" in host("push", name, "--to", "127.0.0.1:1", code=3).stderr
     pack, offset = packs_of(Store(host.home), name)[1][-2]
     with pack.open("r+b") as file:
         file.seek(offset)
