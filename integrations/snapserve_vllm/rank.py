@@ -39,16 +39,15 @@ class Rank:
 
     def listen(self) -> tuple[str, str | None]:
         """Its socket, and why its blocks cannot be moved."""
-        layers = upstream_scheduler.kv_pages(self._worker)
-        self._pages = Pages(layers) if layers else None
         if self._path is None:
+            self._pages = Pages(layers) if (layers := upstream_scheduler.kv_pages(self._worker)) else None
             # Only the engine's own folder keeps other users out.
             path, listener = os.path.join(tempfile.mkdtemp(), "rank"), socket.socket(socket.AF_UNIX)
             listener.bind(path)
             listener.listen()
             threading.Thread(target=self._serve, args=(listener,), name="snapserve-rank", daemon=True).start()
             self._path = path
-        return self._path, None if layers else "its attention backend does not keep a block in one piece"
+        return self._path, None if self._pages else "its attention backend does not keep a block in one piece"
 
     def _serve(self, listener: socket.socket) -> None:
         while True:
@@ -65,11 +64,13 @@ class Rank:
                 answer = messages.Failed(str(error) or repr(error), getattr(error, "exit_code", 1))
         parcel.send(connection, *((answer.contents, answer) if isinstance(answer, Parcel) else (answer, None)))
 
+    def _weights(self) -> Weights | None:
+        return Weights(*resident) if (resident := residency.target()) else self._own_weights
+
     def _answer(self, request: messages.RankRequest, descriptors: list[int]) -> object:
-        resident = residency.target()
-        weights = Weights(*resident) if resident else self._own_weights
         match request:
             case messages.Examine():
+                weights = self._weights()
                 facts = {"KV layout": upstream_scheduler.kv_layout(self._worker)} | (weights.facts() if weights else {})
                 adapters = {number: _digest(each) for number, each in upstream_scheduler.adapters(self._worker).items()}
                 return messages.Examined(self._pages.block_size if self._pages else 0, facts, adapters)
@@ -77,12 +78,13 @@ class Rank:
                 return self._pages.gather(request.blocks, request.on_host)
             case messages.Scatter() if self._pages:
                 self._pages.scatter(Parcel(request.contents, descriptors.pop()), request.blocks)
-            case messages.GatherChanges() if weights:
+            case messages.GatherChanges() if weights := self._weights():
                 return weights.gather()
-            case messages.ScatterChanges() if weights:
+            case messages.ScatterChanges() if weights := self._weights():
                 weights.scatter(Parcel(request.contents, descriptors.pop()))
-            case messages.Nothing():
-                pass
+            case messages.Settle():
+                if request.is_last and self._pages:
+                    self._pages.rest()
             case _:
                 raise SnapserveError("its memory is not made of plain tensors")
         return messages.Nothing()

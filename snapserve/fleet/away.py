@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 import socket
 import tempfile
 import threading
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
+import msgspec
 
 from snapserve.errors import SnapserveError
 from snapserve.fleet.engine import session_to
@@ -19,7 +22,7 @@ from snapserve.fleet.port import InTurn, Port
 from snapserve.fleet.replica import Replica
 from snapserve.fleet.revision import Revision
 from snapserve.migration import crossing, messages
-from snapserve.migration.messages import HTTP, Decoded, Description, Keys, Offer, Seek, Visit
+from snapserve.migration.messages import HTTP, Decoded, Description, Fill, Keys, Lane, Offer, Seek, Visit
 from snapserve.migration.parcel import Parcel
 from snapserve.multicast import trust
 from snapserve.multicast.wire import PeerError, Wire
@@ -30,9 +33,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger("snapserve")
 
 _ANSWER_SECONDS = 60
+_LANES = 4
 
 
-def _open(address: str, peers: Peers, first: Seek | Visit) -> Wire:
+def _open(address: str, peers: Peers, first: Seek | Visit | Lane) -> Wire:
     with contextlib.ExitStack() as undo:
         wire = undo.enter_context(trust.connect(address, trust.Trust(peers.token, needs_tls=peers.needs_tls)))
         crossing.say(wire, first)
@@ -44,34 +48,54 @@ class _RemotePort:
     is_remote = True
 
     def __init__(self, address: str, peers: Peers, visit: Visit) -> None:
-        self._address, self._peers, self._visit = address, peers, visit
-        self._wire: Wire | None = None
+        self._address, self._peers = address, peers
+        self._visit = msgspec.structs.replace(visit, ticket=secrets.token_hex(16))
+        self._wires: list[Wire] = []
+        """For orders, and then the lanes."""
         self._in_turn, self._is_closed = InTurn(), False
+        self._senders = ThreadPoolExecutor(_LANES, "snapserve-lane")
 
     def close(self) -> None:
-        self._is_closed = True
-        if self._wire:
-            self._wire.interrupt()
-        self._in_turn.close(lambda: self._wire.__exit__() if self._wire else None)
+        def close_wires() -> None:
+            self._senders.shutdown()
+            for wire in self._wires:
+                wire.__exit__()
 
-    def _exchange(self, message: object, parcels: list[Parcel]) -> bytes:
-        self._wire = wire = self._wire or _open(self._address, self._peers, self._visit)
+        self._is_closed = True
+        for wire in list(self._wires):
+            wire.interrupt()
+        self._in_turn.close(close_wires)
+
+    def _add_wire(self, first: Visit | Lane) -> None:
+        self._wires.append(_open(self._address, self._peers, first))
         if self._is_closed:
             raise PeerError("The visit is over.")
-        crossing.say(wire, message)
-        for parcel in parcels:
-            crossing.give(wire, parcel)
-        return crossing.hear(wire, _ANSWER_SECONDS)
+
+    def _exchange(self, message: object) -> bytes:
+        if not self._wires:
+            self._add_wire(self._visit)
+        crossing.say(self._wires[0], message)
+        answer = crossing.hear(self._wires[0], _ANSWER_SECONDS)
+        while isinstance(message, messages.Describe) and len(self._wires) <= _LANES:
+            self._add_wire(Lane(self._visit.ticket))
+        return answer
+
+    def _deliver(self, parcels: list[Parcel], blocks: list[int]) -> None:
+        def send(wire: Wire, fills: list[Fill]) -> None:
+            for fill in fills:
+                crossing.give(wire, parcels, fill)
+
+        list(self._senders.map(send, self._wires[1:], crossing.shares(parcels, _LANES, self._peers.transport)))
+        self._exchange(messages.Deliver([parcel.contents for parcel in parcels], blocks))
 
     async def ask(self, order: messages.Order, kind: type[Decoded] | Any) -> Decoded:
-        return messages.decode(await self._in_turn(self._exchange, order, []), kind)
+        return messages.decode(await self._in_turn(self._exchange, order), kind)
 
     async def describe(self) -> Description:
         return await self.ask(messages.Describe(), Description)
 
     async def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:
-        delivery = messages.Deliver([parcel.contents for parcel in parcels], blocks, self._peers.transport)
-        await self._in_turn(self._exchange, delivery, parcels)
+        await self._in_turn(self._deliver, parcels, blocks)
 
     async def release(self, cold: bool = False, keys: Keys | None = None) -> None:
         await self.ask(messages.Release(cold, keys), None)

@@ -7,15 +7,15 @@ from snapserve.errors import InputError
 from snapserve.fleet.port import LocalPort, Port
 from snapserve.migration import messages
 from snapserve.migration.messages import Description, Keys
+from snapserve.migration.parcel import BATCH
 from snapserve.migration.ranks import Ranks, differences
-from snapserve.units import MIB, some_of
+from snapserve.units import some_of
 
-_LARGEST_BATCH = 64 * MIB  # Of each rank, which stages that much.
 _BATCH_SECONDS = 0.2
 
 
 def most_blocks(engine: Description) -> int:
-    return max(_LARGEST_BATCH // max(*engine.block_sizes, 1), 1)
+    return max(BATCH // max(*engine.block_sizes, 1), 1)
 
 
 def check_same(ours: messages.Facts, theirs: messages.Facts) -> None:

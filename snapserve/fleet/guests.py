@@ -9,7 +9,7 @@ from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.fleet import client
 from snapserve.fleet.messages import MIGRATION_ROUTE, SECRET_HEADER, Entrance, Offers
 from snapserve.migration import crossing, messages
-from snapserve.migration.messages import BLOCKS, HTTP, Deliver, Layout, Seek, Visit
+from snapserve.migration.messages import BLOCKS, HTTP, Contents, Deliver, Lane, Layout, Seek, Visit
 from snapserve.migration.parcel import Parcel
 from snapserve.migration.ranks import Ranks
 from snapserve.multicast.messages import Guest
@@ -17,10 +17,14 @@ from snapserve.multicast.wire import Wire
 
 _IDLE_SECONDS = 10
 _ENGINE_SECONDS = 120
+_staging: dict[str, list[Parcel]] = {}
+"""By a visit's ticket, a parcel for each rank."""
 
 
 def receive(home: Path, wire: Wire, first: Guest) -> None:
-    request: Seek | Visit = messages.decode(crossing.hear(wire, 0, first), Seek | Visit)
+    request: Seek | Visit | Lane = messages.decode(crossing.hear(wire, 0, first), Seek | Visit | Lane)
+    if isinstance(request, Lane):
+        return _fill(wire, request.ticket)
     if (agent := client.connect(home)) is None:
         raise NotFoundError("No deployment is running there.")
     # The agent counts the guest, and keeps what it has reserved, until this connection ends.
@@ -30,30 +34,38 @@ def receive(home: Path, wire: Wire, first: Guest) -> None:
             return crossing.say(wire, agent.ask(request, Offers).offers)
         entrance = agent.ask(request, Entrance)
         if request.purpose != HTTP:
-            return _obey(wire, entrance, request.purpose == BLOCKS)
+            try:
+                return _obey(wire, entrance, request)
+            finally:
+                _staging.pop(request.ticket, None)
         with _connect(entrance) as engine:
             return crossing.pump(wire, engine)
 
 
-def _obey(wire: Wire, entrance: Entrance, takes_blocks: bool) -> None:
+def _fill(wire: Wire, ticket: str) -> None:
+    """A lane writes only to a parcel, so one that outlasts its visit can harm no engine."""
+    while parcels := _staging.get(ticket):
+        if wire.ready(1):
+            crossing.take(wire, parcels)
+
+
+def _obey(wire: Wire, entrance: Entrance, visit: Visit) -> None:
     ranks, sizes = None, list[int]()
     while True:
         data = crossing.hear(wire, _IDLE_SECONDS)
         order: messages.Order | Deliver = messages.decode(data, messages.Order | Deliver)
-        if not (takes_blocks or isinstance(order, messages.Follow | messages.Adopt)):
+        if not (visit.purpose == BLOCKS or isinstance(order, messages.Follow | messages.Adopt)):
             raise InputError("This visit is not for blocks.")
         if isinstance(order, messages.Describe):
             ranks = Ranks(messages.decode(_post(entrance, data), Layout))
             sizes = (description := ranks.describe()).block_sizes
+            _staging[visit.ticket] = [Parcel.blank(Contents(size, [], True)) for size in sizes]
             crossing.say(wire, description)
         elif isinstance(order, Deliver):
-            fits = [each.size for each in order.contents] == [size * len(order.blocks) for size in sizes]
-            if ranks is None or not fits or not all(each.on_host for each in order.contents):
+            expected = [(size * len(order.blocks), True) for size in sizes]
+            if ranks is None or [(each.size, each.on_host) for each in order.contents] != expected:
                 raise InputError("These blocks are not of the size that the engine has.")
-            parcels = list(map(Parcel.blank, order.contents))
-            for parcel in parcels:
-                crossing.take(wire, parcel, order.transport)
-            ranks.scatter(parcels, order.blocks)
+            ranks.scatter(list(map(Parcel.blank, order.contents, _staging[visit.ticket])), order.blocks)
             crossing.say(wire, None)
         else:
             crossing.say(wire, _post(entrance, data))

@@ -72,7 +72,7 @@ class LocalPort:
             self._engine.kill()  # It might write to those blocks at any later time.
             raise
 
-    async def release(self, cold: bool = False, keys: Keys | None = None) -> None:
+    async def release(self, cold: bool = False, keys: Keys | None = None, is_last: bool = False) -> None:
         with contextlib.suppress(SnapserveError):  # An engine that has died holds nothing.
-            await self.on_ranks(Ranks.settle)
+            await self.on_ranks(Ranks.settle, is_last)
             await self.ask(messages.Release(cold, keys), None)

@@ -124,7 +124,7 @@ class Replica:
                     yield port
                 finally:
                     if purpose == BLOCKS:
-                        await _to_its_end(port.release())
+                        await _to_its_end(port.release(is_last=True))
 
     @property
     def capacity(self) -> int:

@@ -32,10 +32,9 @@ class Weights:
         now, changed = self._compare()
         changes = list(map(self._change, changed.tolist()))
         parcel = Parcel.blank(Contents(int(self._size[changed].sum()), [], True, changes))
-        with parcel.opened() as data:
-            for chunk, piece in zip(changed.tolist(), _pieces(data, changes), strict=True):
-                now.read(chunk, piece)
-                parcel.contents.checksums.append(xxhash.xxh3_128_digest(piece.data))
+        for chunk, piece in zip(changed.tolist(), _pieces(parcel.data, changes), strict=True):
+            now.read(chunk, piece)
+            parcel.contents.checksums.append(xxhash.xxh3_128_digest(piece.data))
         if (_digests(parcel) != now.checksums[changed]).any():
             raise SnapserveError("its weights changed while they were read")
         return parcel
@@ -43,14 +42,13 @@ class Weights:
     def scatter(self, parcel: Parcel) -> None:
         chunks = {self._change(chunk): chunk for chunk, blob in enumerate(self._blob.tolist()) if blob in self._names}
         changes, written = parcel.contents.changes, []
-        with parcel.opened() as data:
-            for change, piece in zip(changes, _pieces(data, changes), strict=True):
-                if change not in chunks:
-                    raise InputError(f"this engine has no tensor like {change[0]}")
-                storage, (_, offset, size) = self._storages[self._blob[chunks[change]]], change
-                whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-                whole[offset : offset + size].copy_(torch.from_numpy(piece))
-                written.append(chunks[change])
+        for change, piece in zip(changes, _pieces(parcel.data, changes), strict=True):
+            if change not in chunks:
+                raise InputError(f"this engine has no tensor like {change[0]}")
+            storage, (_, offset, size) = self._storages[self._blob[chunks[change]]], change
+            whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            whole[offset : offset + size].copy_(torch.from_numpy(piece))
+            written.append(chunks[change])
         if (Capture(self._part, self._storages).checksums[written] != _digests(parcel)).any():
             raise DamagedError("the changed weights did not arrive as they were stored")
 

@@ -72,8 +72,7 @@ class Writer:
             self._add(f"changes{number}", parcel, [size for _, _, size in rank.changes])
 
     def _add(self, part: str, parcel: Parcel, blobs: list[int]) -> None:
-        with parcel.opened() as mapped:
-            data = mapped.copy()  # The writer's threads may outlast a failed call.
+        data = parcel.data.copy()  # The writer's threads may outlast a failed call.
         pieces = np.split(data, np.cumsum(manifest.cut(blobs)[2]))[:-1]
         rows = self._writer.add((len(piece), functools.partial(np.copyto, src=piece)) for piece in pieces)
         self._blobs.setdefault(part, []).extend(blobs)
@@ -104,6 +103,7 @@ class Checkpoint:
                 raise DamagedError(f"{damage.cause} Take another checkpoint.") from None
             self._held = undo.pop_all()
         self._readers: dict[str, Reader] = {}
+        self._parcels: dict[str, Parcel] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -121,6 +121,7 @@ class Checkpoint:
         return manifest.image_id(listing + rows) if is_changed else None
 
     def blocks(self, numbers: list[int]) -> list[Parcel]:
+        """They overwrite those of the call before."""
         return [
             self._read(f"kv{number}", numbers, Contents(0, [rank.checksums[n] for n in numbers], True))
             for number, rank in enumerate(self.record.ranks)
@@ -139,10 +140,9 @@ class Checkpoint:
         which = np.array([chunk for start, end in spans.tolist() for chunk in range(start, end)], np.int64)
         sizes = reader.chunks.size[which]
         contents.size = int(sizes.sum())
-        parcel = Parcel.blank(contents)
+        self._parcels[name] = parcel = Parcel.blank(contents, self._parcels.get(name))
         try:
-            with parcel.opened() as data:
-                reader.fill(HOST, which, data.ctypes.data + np.cumsum(sizes) - sizes)
+            reader.fill(HOST, which, parcel.mapping.address + np.cumsum(sizes) - sizes)
         except DamagedError:
             raise DamagedError(f"Checkpoint {self.image.id[:12]} is damaged, in {name}. Take another.") from None
         return parcel

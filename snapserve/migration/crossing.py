@@ -4,10 +4,9 @@ import contextlib
 import select
 import socket
 import time
-from collections.abc import Iterator
 
-from snapserve.memory.pages import view
-from snapserve.migration.messages import encode
+from snapserve.memory.pages import round_up, view
+from snapserve.migration.messages import Fill, decode, encode
 from snapserve.migration.parcel import Parcel
 from snapserve.multicast import lanes
 from snapserve.multicast.messages import Cancel, Guest, Open
@@ -76,21 +75,38 @@ class _Chunks:
         pass
 
 
-@contextlib.contextmanager
-def _chunks(parcel: Parcel) -> Iterator[_Chunks]:
-    with parcel.opened() as data, (chunks := _Chunks(data.ctypes.data, len(data))).closing:
-        yield chunks
+def shares(parcels: list[Parcel], count: int, transport: str) -> list[list[Fill]]:
+    """What each lane carries, in whole chunks."""
+    steps = [round_up(-(-parcel.contents.size // count), CHUNK) for parcel in parcels]
+    return [
+        [
+            Fill(rank, lane * step, min((lane + 1) * step, parcel.contents.size), lane, transport)
+            for rank, (parcel, step) in enumerate(zip(parcels, steps, strict=True))
+            if lane * step < parcel.contents.size
+        ]
+        for lane in range(count)
+    ]
 
 
-def give(wire: Wire, parcel: Parcel) -> None:
-    with _chunks(parcel) as chunks:
+def _chunks(parcels: list[Parcel], fill: Fill) -> _Chunks:
+    fits = 0 <= fill.rank < len(parcels) and 0 <= fill.start < fill.end <= parcels[fill.rank].mapping.size
+    if not fits or fill.start % CHUNK:
+        raise PeerError("KV blocks were sent for a place outside their parcel.")
+    return _Chunks(parcels[fill.rank].mapping.address + fill.start, fill.end - fill.start)
+
+
+def give(wire: Wire, parcels: list[Parcel], fill: Fill) -> None:
+    """Returns when it has arrived."""
+    say(wire, fill)
+    with (chunks := _chunks(parcels, fill)).closing:
         lanes.serve(wire, chunks, wire.receive(Open))
 
 
-def take(wire: Wire, parcel: Parcel, transport: str) -> str:
-    """Fill a blank parcel. Returns the transport that was used."""
-    with _chunks(parcel) as chunks:
-        agreed, _ = lanes.agree_as_receiver(wire, chunks, Open("blocks", ["0" * 64], 0), transport)
+def take(wire: Wire, parcels: list[Parcel], patience: float = 0) -> str:
+    """What one `give` sends. Returns the transport that was used."""
+    fill: Fill = decode(hear(wire, patience), Fill)
+    with (chunks := _chunks(parcels, fill)).closing:
+        agreed, _ = lanes.agree_as_receiver(wire, chunks, Open("blocks", ["0" * 64], fill.lane), fill.transport)
         lanes.receive(wire, chunks, agreed, chunks)
     wire.send(Cancel())
     return agreed.name

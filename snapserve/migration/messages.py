@@ -241,8 +241,14 @@ class ScatterChanges(_Tagged):
     contents: Contents
 
 
+class Settle(_Tagged):
+    """Answered once all earlier requests are done."""
+
+    is_last: bool
+
+
 class Nothing(_Tagged):
-    """As a request, it is answered once all earlier ones are done."""
+    pass
 
 
 class Failed(_Tagged):
@@ -250,7 +256,7 @@ class Failed(_Tagged):
     exit_code: int
 
 
-RankRequest = Examine | Gather | Scatter | GatherChanges | ScatterChanges | Nothing
+RankRequest = Examine | Gather | Scatter | GatherChanges | ScatterChanges | Settle
 
 
 class Description(msgspec.Struct):
@@ -261,7 +267,7 @@ class Description(msgspec.Struct):
     obstacle: str | None
 
 
-# From an agent to another host's node. `Seek` and `Visit` each open a connection.
+# From an agent to another host's node. `Seek`, `Visit` and `Lane` each open a connection.
 
 
 class Seek(_Tagged):
@@ -288,14 +294,30 @@ class Visit(_Tagged):
     replica: str
     facts: Facts
     purpose: str
+    ticket: str = ""
+
+
+class Lane(_Tagged):
+    """One of the connections that carry the blocks of the visit with this ticket."""
+
+    ticket: str
+
+
+class Fill(_Tagged):
+    """On a lane: these bytes of a rank's parcel follow."""
+
+    rank: int
+    start: int
+    end: int
+    lane: int
+    transport: str
 
 
 class Deliver(_Tagged):
-    """Each rank's arena follows over a lane."""
+    """The lanes have filled each rank's parcel."""
 
     contents: list[Contents]
     blocks: list[int]
-    transport: str
 
 
 encode = msgspec.msgpack.encode

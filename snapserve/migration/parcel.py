@@ -11,28 +11,39 @@ from numpy.typing import NDArray
 
 from snapserve.memory.pages import Mapping, round_up, view
 from snapserve.migration.messages import Contents, encode
-from snapserve.snapshot.manifest import CHUNK
+from snapserve.units import MIB
+
+BATCH = 64 * MIB
+"""The most that a rank stages at once, unless one block is larger."""
+_mappings: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
 
 
 class Parcel:
+    """Fresh memory costs more than the copy into it. So a parcel on the host can reuse an earlier one's, and a
+    process maps that memory only once for as long as it keeps any parcel of it."""
+
     def __init__(self, contents: Contents, descriptor: int) -> None:
         """It takes over the descriptor. A thread may still be using a parcel that its sender has given up."""
         self.contents, self.descriptor = contents, descriptor
         weakref.finalize(self, os.close, descriptor)
+        if contents.on_host:
+            file = os.fstat(descriptor)
+            self.mapping = _mappings.get(file.st_ino) or Mapping(file.st_size, descriptor, shared=True)
+            _mappings[file.st_ino] = self.mapping
 
     @classmethod
-    def blank(cls, contents: Contents) -> "Parcel":
-        """On the host, and padded to whole chunks, as a lane needs."""
-        parcel = cls(contents, os.memfd_create("snapserve-parcel", os.MFD_CLOEXEC))
-        os.ftruncate(parcel.descriptor, round_up(max(contents.size, 1), CHUNK))
-        return parcel
+    def blank(cls, contents: Contents, earlier: "Parcel | None" = None) -> "Parcel":
+        """On the host."""
+        if earlier and earlier.mapping.size >= contents.size:
+            return cls(contents, os.dup(earlier.descriptor))
+        descriptor = os.memfd_create("snapserve-parcel", os.MFD_CLOEXEC)
+        os.ftruncate(descriptor, round_up(max(contents.size, 1), BATCH))
+        return cls(contents, descriptor)
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[NDArray[np.uint8]]:
-        """The bytes of a parcel on the host. Nothing may use them afterwards."""
-        size = self.contents.size
-        with contextlib.closing(Mapping(round_up(size, CHUNK), self.descriptor, shared=True)) as mapping:
-            yield np.frombuffer(view(mapping.address, size), np.uint8)
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        """Of a parcel on the host, which the caller keeps alive."""
+        return np.frombuffer(view(self.mapping.address, self.contents.size), np.uint8)
 
 
 def send(connection: socket.socket, message: object, parcel: Parcel | None = None) -> None:

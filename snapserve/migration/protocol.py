@@ -9,7 +9,7 @@ import enum
 from dataclasses import dataclass
 
 MOST_ROUNDS = 8
-FEW_BLOCKS = 4  # For each sequence: decoding fills about one in the time of a short round.
+_FEW_BLOCKS = 0.25  # For each sequence. The last copy has a block of each in any case.
 
 
 class Step(enum.Enum):
@@ -67,7 +67,7 @@ class Protocol:
     def _another_round_helps(self, now: float, copied: Copied) -> bool:
         shrinks = self._last is None or copied.blocks < self._last.blocks
         has_time = now + 2 * copied.seconds < self.deadline
-        return copied.blocks > FEW_BLOCKS * copied.sequences and shrinks and has_time and self.rounds < MOST_ROUNDS
+        return copied.blocks > _FEW_BLOCKS * copied.sequences and shrinks and has_time and self.rounds < MOST_ROUNDS
 
 
 _NEXT = {

@@ -21,6 +21,7 @@ class Hangs(SnapserveError):
 class Ranks:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._last: list[Parcel] = []
 
     def describe(self) -> Description:
         ranks: list[Examined] = self._ask_all(messages.Examine())
@@ -34,7 +35,9 @@ class Ranks:
         return Description([rank.block_size for rank in ranks], facts, self._layout.obstacle)
 
     def gather(self, blocks: list[int], on_host: bool) -> list[Parcel]:
-        return self._ask_all(messages.Gather(blocks, on_host))
+        """Good until the next call."""
+        self._last = self._ask_all(messages.Gather(blocks, on_host))  # Kept, so that their memory stays mapped.
+        return self._last
 
     def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:
         self._ask([(messages.Scatter(each.contents, blocks), each) for each in parcels])
@@ -45,9 +48,9 @@ class Ranks:
     def scatter_changes(self, parcels: list[Parcel]) -> None:
         self._ask([(messages.ScatterChanges(each.contents), each) for each in parcels])
 
-    def settle(self) -> None:
+    def settle(self, is_last: bool) -> None:
         """Afterwards no earlier request can still write to a block."""
-        self._ask_all(Nothing())
+        self._ask_all(messages.Settle(is_last))
 
     def _ask_all(self, request: messages.RankRequest) -> list[Any]:
         return self._ask([(request, None)] * len(self._layout.sockets))

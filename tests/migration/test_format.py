@@ -9,8 +9,7 @@ from snapserve.snapshot.store import Store
 
 
 def content(parcel):
-    with parcel.opened() as data:
-        return data.tobytes(), parcel.contents.checksums
+    return parcel.data.tobytes(), parcel.contents.checksums
 
 
 def test_a_checkpoint_of_format_1_opens_whole(tmp_path):

@@ -63,7 +63,7 @@ def test_whatever_fails_each_request_ends_with_one_owner_and_nothing_held(data, 
 
 @pytest.mark.parametrize(
     ("blocks", "deadline", "rounds"),
-    [([900, 90, 3], 99, 3), ([900, 900], 99, 2), ([900], 2, 1), (range(900, 0, -1), 99, MOST_ROUNDS)],
+    [([900, 90, 0], 99, 3), ([900, 900], 99, 2), ([900], 2, 1), (range(900, 0, -1), 99, MOST_ROUNDS)],
     ids=["few are left", "it does not converge", "no time for another", "bounded"],
 )
 def test_rounds_end(blocks, deadline, rounds):

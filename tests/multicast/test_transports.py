@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from snapserve.errors import DamagedError
+from snapserve.errors import DamagedError, SnapserveError
 from snapserve.migration import crossing
 from snapserve.migration.messages import Contents
 from snapserve.migration.parcel import Parcel
@@ -62,25 +62,29 @@ def test_a_four_host_chain_relays_each_chunk_once(source, empty):
     }
 
 
-def test_parcels_of_kv_blocks_cross_one_after_another(empty):
-    sent, arrived = [os.urandom(size) for size in (2 * MIB + 4096, 65536)], []
+def test_parcels_of_kv_blocks_cross_in_shares(empty):
+    sizes, transports = (4 * MIB + 4096, 65536), []
+    sent, arrived = ([Parcel.blank(Contents(size, [], True)) for size in sizes] for _ in range(2))
+    for parcel in sent:
+        parcel.data[:] = bytearray(os.urandom(parcel.contents.size))
+    fills = [fill for share in crossing.shares(sent, 4, TRANSPORT) for fill in share]
 
     def receive(wire, _):
-        for data in sent:
-            transport = crossing.take(wire, parcel := Parcel.blank(Contents(len(data), [], True)), TRANSPORT)
-            arrived.append((transport, os.pread(parcel.descriptor, len(data), 0)))
+        transports.extend(crossing.take(wire, arrived, patience=10) for _ in fills)
         crossing.say(wire, bytes(MIB + 1))
+        crossing.take(wire, arrived[:1])
 
     with (
         Node(empty[0], [f"{HOSTS[1]}:0"], TRUST, on_guest=receive) as node,
         trust.connect(node.addresses[0], TRUST) as wire,
     ):
         crossing.say(wire, None)
-        for data in sent:
-            os.pwrite((parcel := Parcel.blank(Contents(len(data), [], True))).descriptor, data, 0)
-            crossing.give(wire, parcel)
+        for fill in fills:
+            crossing.give(wire, sent, fill)
         assert crossing.hear(wire, 10) == bytes(MIB + 1)
-    assert arrived == [(TRANSPORT, data) for data in sent]
+        with pytest.raises(SnapserveError, match="outside their parcel"):
+            crossing.give(wire, sent, fills[1])
+    assert transports == [TRANSPORT] * 4 and all((a.data == b.data).all() for a, b in zip(sent, arrived, strict=True))
 
 
 def test_only_what_is_missing_moves(source, tmp_path):
