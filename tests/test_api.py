@@ -210,8 +210,9 @@ def test_tensors_that_an_image_cannot_hold_are_named(store):
 
 def test_the_public_names_are_these():
     errors = {"DamagedError", "InputError", "NotFoundError", "SnapserveError"}
-    functions = {"load_module", "load_tensors", "snapshot_checkpoint", "snapshot_module"}
-    assert {name for name in snapserve.__all__ if getattr(snapserve, name)} == {"Snapshot", *errors, *functions}
+    functions = {"load_module", "load_tensors", "migrate", "snapshot_checkpoint", "snapshot_module"}
+    results = {"Migration", "Snapshot"}
+    assert {name for name in snapserve.__all__ if getattr(snapserve, name)} == {*results, *errors, *functions}
 
 
 def test_the_store_and_the_agent_work_without_torch_or_vllm(store, tmp_path):

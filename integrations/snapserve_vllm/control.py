@@ -23,10 +23,14 @@ class Control:
         self._streams: Streams | None = None
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        headers = dict(scope.get("headers", ()))
-        if stream := headers.get(STREAM_HEADER.encode()):
+        headers, path = dict(scope.get("headers", ())), scope.get("path", "")
+        if self._streams and path.endswith(upstream.ABORT_ROUTE):
+            self._streams.expect_aborts()
+        if path.endswith(upstream.STOPPING_ROUTES):
+            await _respond(send, 404, b"")
+        elif stream := headers.get(STREAM_HEADER.encode()):
             await self._streams_of(scope).serve(stream.decode(), self._app, scope, receive, send)
-        elif scope.get("path") in (messages.CONTROL_ROUTE, messages.MIGRATION_ROUTE) and hmac.compare_digest(
+        elif path in (messages.CONTROL_ROUTE, messages.MIGRATION_ROUTE) and hmac.compare_digest(
             headers.get(messages.SECRET_HEADER.encode(), b""), self._secret
         ):
             await self._answer(scope, receive, send)
@@ -55,8 +59,12 @@ class Control:
                 await _obey(upstream.Frontend(scope["app"]), msgspec.json.decode(body, type=messages.Control))
         except Exception as error:
             status, answer = 500, (str(error) or repr(error)).encode(errors="replace")
-        await send({"type": "http.response.start", "status": status, "headers": []})
-        await send({"type": "http.response.body", "body": answer})
+        await _respond(send, status, answer)
+
+
+async def _respond(send: Any, status: int, body: bytes) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": []})
+    await send({"type": "http.response.body", "body": body})
 
 
 async def _obey(engine: upstream.Frontend, order: messages.Control) -> None:

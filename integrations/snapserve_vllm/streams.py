@@ -20,6 +20,7 @@ _BEGIN_SECONDS = 10
 _REPLAYED_AT_ONCE = 32
 _OVERTAKEN_TURNS = 100
 _current: contextvars.ContextVar["_Stream | None"] = contextvars.ContextVar("snapserve stream", default=None)
+_is_asked_to_abort = contextvars.ContextVar("snapserve abort", default=False)
 
 
 @dataclass
@@ -46,6 +47,9 @@ class _Stream:
         if not self.is_over:
             self._frames.append(frame)
             self.is_over = isinstance(frame, End | Broken)
+
+    def on_abort(self) -> None:
+        self.put(Unmovable() if _is_asked_to_abort.get() else Broken("its engine is shutting down"))
 
     async def flush(self) -> None:
         async with self._sending:
@@ -91,6 +95,11 @@ class Streams:
         self._streams: dict[str, _Stream] = {}
         self._owners: dict[str, tuple[_Stream, str]] = {}
 
+    @staticmethod
+    def expect_aborts() -> None:
+        """What the caller's request aborts is meant to end, and is not resumed elsewhere."""
+        _is_asked_to_abort.set(True)
+
     async def serve(self, header: str, app: Any, scope: dict[str, Any], receive: Any, send: Any) -> None:
         name = header.removeprefix(messages.HELD)
         self._streams[name] = stream = _Stream(send, name != header, lambda: self._engine.is_dead)
@@ -117,7 +126,7 @@ class Streams:
     async def _on_request(self, request: upstream_requests.Request, send: upstream_requests.Send) -> None:
         if (stream := _current.get()) is None:
             return await send()
-        name, began = self._engine.begin(request, lambda: stream.put(Broken("its engine is shutting down")))
+        name, began = self._engine.begin(request, stream.on_abort)
         async with stream.joining:
             if stream.is_held:
                 await self._ask(messages.Park(name))

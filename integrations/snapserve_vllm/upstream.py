@@ -37,6 +37,9 @@ Weights = Iterator[tuple[str, torch.Tensor]]
 WARM_UP = "compile_or_warm_up_model"
 SERVING = {"EngineCoreProc.run_busy_loop", "Worker.execute_model"}
 FREE_MEMORY_CHECK = "Memory usage increased after sleeping."
+STOPPING_ROUTES = ("/checkpoint/prepare", "/checkpoint/restore", "/scale_elastic_ep")
+"""With these a client could stop an engine behind the agent's back. Sleep mode brings the first two."""
+ABORT_ROUTE = "/abort_requests"
 _FOR_EVERY_ENGINE = (
     *("entrypoints.cli.serve", "entrypoints.cli.benchmark.main", "entrypoints.cli.launch", "entrypoints.cli.run_batch"),
     *("entrypoints.cli.openai", "entrypoints.cli.preload", "entrypoints.cli.snapshot", "v1.engine.async_llm"),

@@ -29,7 +29,8 @@ async def offer(deployment: Deployment, request: Seek) -> Offers:
             await deployment.add_one()
             deployment.settle_count()
     replicas = [replica for replica in deployment.serving if replica.revision is revision]
-    present = revision.loads_of(deployment.models)
+    # Those that were tried last too, so that one that cannot be loaded here is not noted again and again.
+    present = revision.loads_of(deployment.models) + [body for _, body in revision.adapters[-len(request.adapters) :]]
     if missing := [(LOAD_ADAPTER, body) for body in request.adapters if body not in present]:
         revision.adapters += missing
         for replica in replicas:

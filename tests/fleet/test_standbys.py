@@ -237,10 +237,12 @@ class TestFollowingTheLoad:
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs two ranks")
-def test_20_cycles_at_tensor_parallel_2(built, tmp_path):
+def test_20_cycles_at_tensor_parallel_2_without_migration(built, tmp_path):
     with command_with_copy_of(built.store, tmp_path / "store") as snapserve:
-        words = ["--name", "m", "--replicas", 0, "--standby", 1, *OPTIONS, "--", *VLLM, "-tp", 2]
+        words = ["--name", "m", "--replicas", 0, "--standby", 1, "--no-migration", *OPTIONS, "--", *VLLM, "-tp", 2]
         cycle_20_times(snapserve, snapserve.json("warm", "old", *words)["url"], built.tokens["old"])
+        (replica,) = snapserve.json("scale", 1)["replicas"]
+        assert "--no-migration is given" in snapserve("migrate", replica["id"], code=3).stderr
 
 
 @pytest.mark.gpu

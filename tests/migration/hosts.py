@@ -24,7 +24,7 @@ from tests.fleet import fleets
 ROOT = Path(__file__).parents[2]
 VLLM = [*fleets.VLLM, "--max-num-seqs", "24", "--worker-extension-cls", "tests.migration.levers.Levers"]
 VLLM += ["--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-VLLM += ["--dtype", "float32", "--enable-lora", "--max-lora-rank", "8"]
+VLLM += ["--dtype", "float32", "--enable-lora", "--max-lora-rank", "8", "--enable-scale-out"]
 OPTIONS = ["--name", "m", "--migration", *fleets.OPTIONS]
 _IN_USE = re.compile(r'^vllm:(?:kv_cache_usage_perc|num_requests_\w+ing)\{replica="(.*?)".*\} (.*)', re.M)
 TEXT = "The quick brown fox jumps over the lazy dog, and the dog does not mind at all. " * 2

@@ -25,7 +25,9 @@ def before(owner, name, hook):
 
 def on_schedule(scheduler, *_):
     if pulled("slow"):
-        time.sleep(0.04)
+        # Slower still near a long answer's end, so that on a busy machine it does not end before its test acts.
+        is_ending = any(r.max_tokens > 100 and r.max_tokens - r.num_output_tokens < 60 for r in scheduler.running)
+        time.sleep(0.3 if is_ending else 0.04)
     if pulled("preempt"):
         while scheduler.running:
             scheduler._preempt_request(scheduler.running.pop(), time.monotonic())

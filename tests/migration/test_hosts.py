@@ -70,6 +70,7 @@ def test_a_cut_link_loses_no_stream_and_leaks_no_block(hosts, step):
         hosts.link.is_cut = True
     assert command.returncode == (step not in ("COMMIT", "WARM")), command.err
     here("scale", 1)
+    hosts.there.let_go()
     assert finished(here, clients) == hosts.expected
     if step == "ADOPT":  # Then the other host must give up by itself.
         hosts.there.assert_nothing_leaks()
@@ -127,9 +128,9 @@ def test_two_replicas_are_drained_over_a_link_slower_than_they_dirty_and_killed_
 
 
 def test_a_drain_leaves_a_short_request_to_finish_and_copies_a_long_one(hosts):
-    requests = [completion(50), completion(900)]
+    requests = [completion(100), completion(900)]
     expected, clients = undisturbed(hosts.here, requests), under_way(hosts.here, requests)
-    report = hosts.here.json("drain", "--deadline", "20s")
+    report = hosts.here.json("drain")
     assert [report[name] for name in ("finished", "requests", "recomputed_tokens", "held")] == [1, 1, 0, 0]
     assert finished(hosts.here, clients) == expected
 

@@ -102,7 +102,7 @@ def test_scaling_down_moves_requests_and_leaves_one_that_cannot_move_to_finish(h
     said = host("scale", 1).stderr
     assert "Moved 2 requests" in said and "Recomputing" not in said and not any(each.is_done for each in clients)
     assert finished(host, clients) == host.expected * 2
-    scored = [completion(100, prompt_logprobs=1, stream=False)]
+    scored = [completion(prompt_logprobs=1, stream=False)]
     expected = undisturbed(host, scored)
     host("scale", 2)
     clients = under_way(host, scored)
@@ -190,7 +190,11 @@ def test_wrong_requests_are_refused_with_the_cause(host):
 
 
 def test_a_client_gets_vllms_own_errors_and_reaches_neither_orders_nor_journal(host):
-    assert status(host.url, MIGRATION_ROUTE, {"type": "Release"}) == 404
+    for route in (MIGRATION_ROUTE, "/scale_elastic_ep", "/%73cale_elastic_ep"):
+        assert status(host.url, route, {"type": "Release"}) == 404
+    (client,) = under_way(host, [completion(request_id="unwanted")])
+    assert status(host.url, "/inference/v1/abort_requests", {"request_ids": ["cmpl-unwanted-0"]}) == 200
+    assert finished(host, [client])[0][0][0][1][-1]["finish_reason"] == "abort"
     body = {"model": "m", "prompt": "a", "max_tokens": 1, "kv_transfer_params": {"x": 1}}
     for route in ("/v1/completions", "/tokenize"):
         with request(host.url, route, body, headers={STREAM_HEADER: "held:mine"}) as response:
@@ -206,7 +210,7 @@ def test_waiting_and_half_prefilled_requests_move_with_their_adapter_at_tensor_p
         host.warm("--replicas", 1, "--standby", 1, vllm=[*narrow, "-tp", ranks])
         adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(tmp_path / "adapter"))}
         assert status(host.url, "/v1/load_lora_adapter", adapter) == 200
-        requests = [completion(100, model="tuned"), completion(8, prompt=TEXT * 8), completion(100)]
+        requests = [completion(300, model="tuned"), completion(8, prompt=TEXT * 16), completion(100)]
         expected = undisturbed(host, requests)
         assert expected[0] != expected[2]
         clients, source = under_way(host, requests[:1]), host.serving.id

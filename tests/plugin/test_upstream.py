@@ -81,6 +81,16 @@ def test_what_the_gpu_worker_and_the_parent_count_on_is_there():
     assert all(map(importlib.util.find_spec, upstream.modules_to_preload(on_gpu=True)))
 
 
+def test_the_routes_that_clients_must_not_reach_keep_their_names():
+    from vllm.entrypoints.serve.checkpoint.api_router import router as checkpoint
+    from vllm.entrypoints.serve.elastic_ep.api_router import router as elastic
+
+    from snapserve_vllm import upstream
+
+    posted = {route.path for router in (checkpoint, elastic) for route in router.routes if "POST" in route.methods}
+    assert posted == {*upstream.STOPPING_ROUTES, "/is_scaling_elastic_ep"}
+
+
 def test_the_key_of_a_compile_cache_does_not_depend_on_where_the_store_lies(tmp_path):
     from snapserve_vllm import upstream
 
