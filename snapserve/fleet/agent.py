@@ -13,15 +13,7 @@ from snapserve.fleet import channel, rollout
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.gateway import Gateway
-from snapserve.fleet.messages import (
-    Done,
-    Event,
-    FromWorker,
-    Report,
-    Scale,
-    Stop,
-    Warm,
-)
+from snapserve.fleet.messages import Done, Event, FromWorker, Report, Scale, Stop, Warm
 from snapserve.fleet.recipe import Recipe
 from snapserve.fleet.replica import Host, Replica
 from snapserve.fleet.revision import Revision

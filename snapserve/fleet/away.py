@@ -7,6 +7,7 @@ import secrets
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -157,10 +158,12 @@ class Away:
         self.peers: Peers | None = None
         """Set while new requests go there too, if no replica on this host serves."""
         self.offered: list[RemoteReplica] = []
+        self.sought_at = 0.0
         self._known: dict[tuple[str, str, Revision], RemoteReplica] = {}
 
     async def seek(self, peers: Peers, revision: Revision, models: set[str], seconds: float) -> list[SnapserveError]:
         """Ask the peers what they offer now, with the adapters among `models`. Returns why some offer nothing."""
+        self.sought_at = time.monotonic()
         request = Seek(revision.recipe.request.name, revision.recipe.facts, revision.loads_of(models))
 
         def ask(address: str) -> list[Offer]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from snapserve.errors import InputError, SnapserveError
-from snapserve.fleet import moves, routing, standby
+from snapserve.fleet import moves, standby
 from snapserve.fleet.away import Away, Place
 from snapserve.fleet.demand import Demand
 from snapserve.fleet.growth import Growth
@@ -26,7 +26,6 @@ logger = logging.getLogger("snapserve")
 _USUAL_QUEUE = 1024
 _LOOK_SECONDS = 0.25
 _RETRY_SECONDS = 2
-_HOLD_SECONDS = 120  # Long enough for a replica that died to start again.
 
 
 class Deployment:
@@ -44,7 +43,6 @@ class Deployment:
         self.keeps_spare = False
         """A replica that was migrated stands by, until the operator sets a count."""
         self.away, self.streams = Away(), set[Stream]()
-        self._sought_at = 0.0
         self._members: list[Replica] = []
         self._models_seen: set[str] = set()
         """So that a request for a LoRA adapter wakes a replica too."""
@@ -215,21 +213,12 @@ class Deployment:
             else:
                 self.roster.carry_out(replica.stop(0))
 
-    async def find(self, revision: Revision, suits: Callable[[Place], bool], since: float) -> Place | None:
-        """Where a stream that lost its replica can go on, with the request counted as running there."""
-        while not self.is_stopping and (now := time.monotonic()) < since + _HOLD_SECONDS:
-            places: list[Place] = [r for r in self.serving if r.revision is revision and suits(r)]
-            places = places or [r for r in self.away.offered if r.revision is revision and suits(r)]
-            if places:
-                (best := routing.by_load(places, 0)[0]).running += 1
-                return best
-            if revision is not self.revision and all(replica.revision is not revision for replica in self.active):
-                break
-            if self.away.peers and now > self._sought_at + _RETRY_SECONDS:
-                self._sought_at = now
-                await self.away.seek(self.away.peers, revision, self.models, _RETRY_SECONDS)
-            await asyncio.sleep(0.02)
-        return None
+    async def wake_one(self) -> None:
+        """For requests that other hosts send, or can no longer run. Only a standby is quick enough for them."""
+        if self.has_standby and not self.is_changing:
+            async with self.turn():
+                await self.add_one()
+                self.settle_count()
 
     async def finish_streams(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

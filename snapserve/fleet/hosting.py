@@ -23,11 +23,8 @@ def _check(facts: Facts, deployment: Deployment) -> None:
 async def offer(deployment: Deployment, request: Seek) -> Offers:
     revision = deployment.revision
     _check(request.facts, deployment)
-    is_full = all(replica.running >= replica.capacity for replica in deployment.serving)
-    if is_full and not deployment.is_changing and deployment.has_standby:
-        async with deployment.turn():
-            await deployment.add_one()
-            deployment.settle_count()
+    if all(replica.running >= replica.capacity for replica in deployment.serving):
+        await deployment.wake_one()
     replicas = [replica for replica in deployment.serving if replica.revision is revision]
     # Those that were tried last too, so that one that cannot be loaded here is not noted again and again.
     present = revision.loads_of(deployment.models) + [body for _, body in revision.adapters[-len(request.adapters) :]]

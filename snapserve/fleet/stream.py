@@ -13,7 +13,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from snapserve.errors import SnapserveError
-from snapserve.fleet import relay
+from snapserve.fleet import refuge, relay
 from snapserve.fleet.away import Place
 from snapserve.fleet.routing import Generation
 from snapserve.migration import messages
@@ -239,7 +239,7 @@ class Stream:
     async def _resume(self) -> bool:
         """On another replica, which computes the KV cache again."""
         started = time.monotonic()
-        while place := await self.deployment.find(self._revision, self._suits, started):
+        while place := await refuge.find(self.deployment, self._revision, self._suits, started):
             shadow = self.open_shadow(place)
             await shadow.opened.wait()
             with contextlib.suppress(SnapserveError):

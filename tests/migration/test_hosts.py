@@ -69,7 +69,6 @@ def test_a_cut_link_loses_no_stream_and_leaks_no_block(hosts, step):
     with here.stopped_before(step, "migrate", source, "--to", hosts.link.address, "--deadline", "3s") as command:
         hosts.link.is_cut = True
     assert command.returncode == (step not in ("COMMIT", "WARM")), command.err
-    here("scale", 1)
     hosts.there.let_go()
     assert finished(here, clients) == hosts.expected
     if step == "ADOPT":  # Then the other host must give up by itself.
