@@ -159,10 +159,7 @@ class Agent:
         await self.roster.carry_out(self._remove(deployment))
 
     async def answer_worker(self, message: FromWorker) -> tuple[Done, int | None]:
-        for replica in self.roster.replicas:
-            if replica.id == message.replica and not replica.has_ended:
-                return await replica.workers.answer(message)
-        raise NotFoundError(f"The node agent has no replica {message.replica}.")
+        return await self.replica(message.replica).workers.answer(message)
 
     async def _prepare(self, request: Warm, besides: Deployment | None = None) -> tuple[Recipe, Image]:
         with contextlib.ExitStack() as undo:

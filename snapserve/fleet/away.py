@@ -23,7 +23,7 @@ from snapserve.fleet.port import InTurn, Port
 from snapserve.fleet.replica import Replica
 from snapserve.fleet.revision import Revision
 from snapserve.migration import crossing, messages
-from snapserve.migration.messages import HTTP, Decoded, Description, Fill, Keys, Lane, Offer, Seek, Visit
+from snapserve.migration.messages import HTTP, Decoded, Description, Fill, Lane, Offer, Seek, Visit
 from snapserve.migration.parcel import Parcel
 from snapserve.multicast import trust
 from snapserve.multicast.wire import PeerError, Wire
@@ -76,10 +76,7 @@ class _RemotePort:
         if not self._wires:
             self._add_wire(self._visit)
         crossing.say(self._wires[0], message)
-        answer = crossing.hear(self._wires[0], _ANSWER_SECONDS)
-        while isinstance(message, messages.Describe) and len(self._wires) <= _LANES:
-            self._add_wire(Lane(self._visit.ticket))
-        return answer
+        return crossing.hear(self._wires[0], _ANSWER_SECONDS)
 
     def _deliver(self, parcels: list[Parcel], blocks: list[int]) -> None:
         def send(wire: Wire, fills: list[Fill]) -> None:
@@ -93,13 +90,17 @@ class _RemotePort:
         return messages.decode(await self._in_turn(self._exchange, order), kind)
 
     async def describe(self) -> Description:
-        return await self.ask(messages.Describe(), Description)
+        description: Description = await self.ask(messages.Describe(), Description)
+        # Only now has the node a parcel for them to fill.
+        while len(self._wires) <= _LANES:
+            await self._in_turn(self._add_wire, Lane(self._visit.ticket))
+        return description
 
     async def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:
         await self._in_turn(self._deliver, parcels, blocks)
 
-    async def release(self, cold: bool = False, keys: Keys | None = None) -> None:
-        await self.ask(messages.Release(cold, keys), None)
+    async def release(self, cold: bool) -> None:
+        await self.ask(messages.Release(cold), None)
 
 
 class RemoteReplica:

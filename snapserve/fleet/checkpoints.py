@@ -39,9 +39,8 @@ async def write(replica: "Replica", name: str) -> Checkpointed:
             held.callback(in_turn.close, writer.close)
             keys: Keys = await port.ask(messages.Freeze(), Keys)
             for at in range(0, len(keys), most := most_blocks(engine)):
-                found: list[int | None] = await port.ask(messages.Hold(batch := keys[at : at + most]), list[int | None])
-                blocks = {key: block for key, block in zip(batch, found, strict=True) if block is not None}
-                if blocks:
+                batch = keys[at : at + most]
+                if blocks := await port.hold(batch):
                     parcels = await port.on_ranks(Ranks.gather, list(blocks.values()), True)
                     # In the order in which they lay, so that the cache goes on evicting as it would have.
                     await port.release(keys=batch[::-1])

@@ -238,19 +238,22 @@ class Report(_Tagged):
     standbys: list[ReplicaStatus] = []
 
 
-class Migrated(_Tagged):
-    source: str
-    destination: str
+class _Moved(_Tagged, kw_only=True):
     requests: int = 0
     recomputed_requests: int = 0
     recomputed_tokens: int = 0
-    recomputed_because: str | None = None
-    left: int = 0
     bytes: int = 0
     cache_bytes: int = 0
     pause_ms: float = 0
-    rounds: int = 0
     seconds: float = 0
+
+
+class Migrated(_Moved):
+    source: str
+    destination: str
+    recomputed_because: str | None = None
+    left: int = 0
+    rounds: int = 0
 
     @property
     def summary(self) -> str:
@@ -261,18 +264,11 @@ class Migrated(_Tagged):
         return text
 
 
-class Drained(_Tagged):
+class Drained(_Moved):
     replicas: list[str]
-    requests: int = 0
-    recomputed_requests: int = 0
-    recomputed_tokens: int = 0
-    bytes: int = 0
-    cache_bytes: int = 0
-    pause_ms: float = 0
     finished: int = 0
     held: int = 0
     ended: int = 0
-    seconds: float = 0
 
 
 class Checkpointed(_Tagged):

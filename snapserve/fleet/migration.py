@@ -225,9 +225,7 @@ class Migration:
         goes_on, before = True, courier.bytes_moved
         while keys and goes_on:
             batch, keys = keys[: courier.most], keys[courier.most :]
-            held: list[int | None] = await courier.source.ask(messages.Hold(batch), list[int | None])
-            blocks = {key: block for key, block in zip(batch, held, strict=True) if block is not None}
-            goes_on = await courier.reserve(blocks, spares=True)
+            goes_on = await courier.reserve(await courier.source.hold(batch), spares=True)
             await courier.destination.ask(messages.Publish(await courier.carry(self._copies_until)), None)
             goes_on, self._report.cache_bytes = goes_on and not courier.owed, courier.bytes_moved - before
             await self._let_go(cold=True)

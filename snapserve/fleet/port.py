@@ -28,7 +28,7 @@ class Port(Protocol):
 
     async def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None: ...
 
-    async def release(self, cold: bool = False, keys: Keys | None = None) -> None: ...
+    async def release(self, cold: bool) -> None: ...
 
 
 class InTurn:
@@ -63,6 +63,11 @@ class LocalPort:
 
     async def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:
         await self.on_ranks(Ranks.scatter, parcels, blocks)
+
+    async def hold(self, keys: Keys) -> dict[bytes, int]:
+        """The blocks of those keys that are still cached."""
+        found: list[int | None] = await self.ask(messages.Hold(keys), list[int | None])
+        return {key: block for key, block in zip(keys, found, strict=True) if block is not None}
 
     async def on_ranks(self, call: Callable[..., Result], *arguments: object) -> Result:
         self._ranks = self._ranks or Ranks(await self.ask(messages.Describe(), Layout))

@@ -1,5 +1,6 @@
 """How a deployment's engines are started, and which other deployments' engines are the same."""
 
+import functools
 import importlib.metadata
 import math
 import os
@@ -63,7 +64,8 @@ class Recipe:
         read = {name: value for name, value in self.parent_environment().items() if _READ_BY_ENGINES.match(name)}
         self.cards = cards = gpus.models(request.gpus)
         self.parent_key = _digest(request.python, cards, read | {"CUDA_VISIBLE_DEVICES": ""})
-        self.family = _digest(self.parent_key, request.share_gpu, request.changes, self._options_here(), self._files())
+        files = self._files()
+        self.family = _digest(self.parent_key, request.share_gpu, request.changes, self._options_here(), files)
         """Engines of one family differ at most in their weights and served names."""
         # The engine image's key is known only inside an engine. This is what any host can know of it beforehand.
         options = self.arguments.meaning("served-model-name", "kv-cache-memory-bytes", "gpu-memory-utilization")
@@ -73,7 +75,7 @@ class Recipe:
         self.caches = view.with_suffix(".caches") / name
         self.facts_of_blocks = {
             "weights": source.manifest.digest(self._part),
-            "model files": _digest(self._files()),
+            "model files": _digest(files),
             "vLLM version": versions[0],
             "device": "GPU" if request.gpus else "CPU",
             "dtype": str(self._cpu_settings.get("dtype")),
@@ -101,7 +103,7 @@ class Recipe:
             if not _NOT_READ_BY_VLLM.fullmatch(file.path)
         }
 
-    @property
+    @functools.cached_property
     def migration_obstacle(self) -> str | None:
         """Why its requests stay with the replica that began them."""
         if not self.request.migrates:

@@ -15,9 +15,8 @@ REPLICA_HEADER = "X-Snapserve-Replica"
 _OF_ONE_HOP = frozenset(
     ["connection", "keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade", "expect"]
 )
-# The body is passed on as the server has decoded it.
-_OF_THE_REQUEST = _OF_ONE_HOP | {"content-length", "content-encoding"}
-_OF_THE_AGENT = frozenset([SECRET_HEADER, STREAM_HEADER])
+# The body is passed on as the server has decoded it, and only the agent may send the last two.
+_OF_THE_REQUEST = _OF_ONE_HOP | {"content-length", "content-encoding", SECRET_HEADER, STREAM_HEADER}
 _STREAM_CUT = b'\n\ndata: {"error": {"message": "The replica died.", "type": "ReplicaError", "code": 502}}\n\n'
 
 
@@ -34,7 +33,7 @@ async def send(
 ) -> aiohttp.ClientResponse:
     if session is None or session.closed:
         raise NoAnswer
-    headers = _end_to_end(request.headers, _OF_THE_REQUEST | _OF_THE_AGENT)
+    headers = _end_to_end(request.headers, _OF_THE_REQUEST)
     headers.update(ours)
     # Built from parts, so that a path such as //host/ cannot name another server.
     target = request.rel_url.with_path("/" + request.rel_url.raw_path.lstrip("/"), encoded=True, keep_query=True)

@@ -37,7 +37,7 @@ class Attempt(Leg):
         self.replica, self.revision, self.name = replica, replica.revision, secrets.token_hex(8)
         self._followed = 0
         self.opened = asyncio.Event()
-        self._stream, self._is_closed, self._has_all = stream, False, False
+        self._stream, self._has_all = stream, False
         self._reading = asyncio.create_task(self._read(is_held))
 
     def news(self) -> list[messages.Entry]:
@@ -72,15 +72,13 @@ class Attempt(Leg):
         stream.on_failure(self)
 
     def close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            if self._has_all:
-                asyncio.get_running_loop().call_later(1, self._reading.cancel)
-            else:
-                self._reading.cancel()
-            self.opened.set()
-            self.replica.streams.discard(self._stream)
-            self._stream.deployment.line.give_back(self.replica)
+        if self._has_all:
+            asyncio.get_running_loop().call_later(1, self._reading.cancel)
+        else:
+            self._reading.cancel()
+        self.opened.set()
+        self.replica.streams.discard(self._stream)
+        self._stream.deployment.line.give_back(self.replica)
 
 
 class Stream:

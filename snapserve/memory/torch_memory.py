@@ -41,6 +41,10 @@ def allocate(size: int, device: torch.device) -> torch.UntypedStorage:
     return _host_storage(mapping.address, size, mapping)
 
 
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 class _Lease:
     """Closes an arena when the last tensor in it is gone."""
 

@@ -5,9 +5,10 @@ import torch
 import xxhash
 
 from snapserve.errors import DamagedError, InputError, SnapserveError
+from snapserve.memory import torch_memory
 from snapserve.memory.device import CHECKSUM, Digests, Numbers
 from snapserve.migration.messages import Change, Contents, Facts
-from snapserve.migration.parcel import Parcel
+from snapserve.migration.parcel import Parcel, split
 from snapserve.snapshot import manifest
 from snapserve.snapshot.capture import Capture
 from snapserve.snapshot.manifest import Part
@@ -32,7 +33,7 @@ class Weights:
         now, changed = self._compare()
         changes = list(map(self._change, changed.tolist()))
         parcel = Parcel.blank(Contents(int(self._size[changed].sum()), [], True, changes))
-        for chunk, piece in zip(changed.tolist(), _pieces(parcel.data, changes), strict=True):
+        for chunk, piece in zip(changed.tolist(), _pieces(parcel), strict=True):
             now.read(chunk, piece)
             parcel.contents.checksums.append(xxhash.xxh3_128_digest(piece.data))
         if (_digests(parcel) != now.checksums[changed]).any():
@@ -42,12 +43,11 @@ class Weights:
     def scatter(self, parcel: Parcel) -> None:
         chunks = {self._change(chunk): chunk for chunk, blob in enumerate(self._blob.tolist()) if blob in self._names}
         changes, written = parcel.contents.changes, []
-        for change, piece in zip(changes, _pieces(parcel.data, changes), strict=True):
+        for change, piece in zip(changes, _pieces(parcel), strict=True):
             if change not in chunks:
                 raise InputError(f"this engine has no tensor like {change[0]}")
             storage, (_, offset, size) = self._storages[self._blob[chunks[change]]], change
-            whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            whole[offset : offset + size].copy_(torch.from_numpy(piece))
+            torch_memory.as_bytes(storage)[offset : offset + size].copy_(torch.from_numpy(piece))
             written.append(chunks[change])
         if (Capture(self._part, self._storages).checksums[written] != _digests(parcel)).any():
             raise DamagedError("the changed weights did not arrive as they were stored")
@@ -60,8 +60,8 @@ class Weights:
         return self._names[int(self._blob[chunk])], int(self._offset[chunk]), int(self._size[chunk])
 
 
-def _pieces(data: np.ndarray, changes: list[Change]) -> list[np.ndarray]:
-    return np.split(data, np.cumsum([size for _, _, size in changes], dtype=np.int64))[: len(changes)]
+def _pieces(parcel: Parcel) -> list[np.ndarray]:
+    return split(parcel.data, [size for _, _, size in parcel.contents.changes])
 
 
 def _digests(parcel: Parcel) -> Digests:

@@ -12,10 +12,10 @@ import numpy as np
 from snapserve.errors import DamagedError, InputError
 from snapserve.memory.host import HOST
 from snapserve.migration.messages import Change, Contents, Facts, Keys
-from snapserve.migration.parcel import Parcel
+from snapserve.migration.parcel import Parcel, split
 from snapserve.snapshot import engine, manifest, removal
 from snapserve.snapshot.image import Image, Reader
-from snapserve.snapshot.manifest import CHECKPOINT, CHUNK_ROW, File, Header, Manifest, Part
+from snapserve.snapshot.manifest import CHECKPOINT, File, Header, Manifest, Part
 from snapserve.snapshot.store import Store, check_name
 from snapserve.snapshot.writer import ImageWriter, Snapshot
 
@@ -73,7 +73,7 @@ class Writer:
 
     def _add(self, part: str, parcel: Parcel, blobs: list[int]) -> None:
         data = parcel.data.copy()  # The writer's threads may outlast a failed call.
-        pieces = np.split(data, np.cumsum(manifest.cut(blobs)[2]))[:-1]
+        pieces = split(data, manifest.cut(blobs)[2].tolist())
         rows = self._writer.add((len(piece), functools.partial(np.copyto, src=piece)) for piece in pieces)
         self._blobs.setdefault(part, []).extend(blobs)
         self._rows.setdefault(part, []).append(rows)
@@ -81,7 +81,7 @@ class Writer:
     def commit(self, bases: list[str]) -> Snapshot:
         record, old = msgspec.json.encode(self._record), self._store.lookup(self._name)
         parts = [Part(name, blobs, []) for name, blobs in self._blobs.items()]
-        rows = [np.empty(0, CHUNK_ROW), *itertools.chain(*self._rows.values()), self._writer.add_bytes(record)]
+        rows = [*itertools.chain(*self._rows.values()), self._writer.add_bytes(record)]
         header = Header(CHECKPOINT, parts, [File(_RECORD, len(record), CHECKPOINT)], bases=bases)
         stored = self._writer.commit(Manifest(header, np.concatenate(rows)), self._name)
         if old:

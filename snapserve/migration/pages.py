@@ -33,7 +33,7 @@ class Pages:
         contents = Contents(len(blocks) * self.block_size, [], on_host or not self._stream)
         if not contents.on_host:
             arena = self._memory.create_arena(contents.size)
-            staged = _as_bytes(torch_memory.adopt(arena, contents.size, self._device))
+            staged = torch_memory.as_bytes(torch_memory.adopt(arena, contents.size, self._device))
             contents.checksums = self._gather_into(staged, blocks)
             return Parcel(contents, arena.share())
         self._outgoing = parcel = Parcel.blank(contents, self._outgoing)
@@ -61,7 +61,9 @@ class Pages:
         if parcel.contents.on_host:
             staged = self._on_host(parcel)
         else:
-            staged = _as_bytes(torch_memory.adopt(self._memory.map_arena(parcel.descriptor, size), size, self._device))
+            staged = torch_memory.as_bytes(
+                torch_memory.adopt(self._memory.map_arena(parcel.descriptor, size), size, self._device)
+            )
         if self._stream:  # A step that is under way may still write to a block that was freed.
             torch.cuda.synchronize(self._device)
         with self._beside_decoding():
@@ -122,7 +124,3 @@ def _stacked(layers: list[torch.Tensor]) -> list[torch.Tensor]:
     if len(homes) == len(steps) == 1 and (step := int(min(steps))) > 0:
         return [first.as_strided((len(first), len(layers), first.shape[1]), (first.stride(0), step, 1))]
     return [layer[:, None] for layer in layers]
-
-
-def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

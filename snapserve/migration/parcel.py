@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,10 @@ class Parcel:
     def data(self) -> NDArray[np.uint8]:
         """Of a parcel on the host, which the caller keeps alive."""
         return np.frombuffer(view(self.mapping.address, self.contents.size), np.uint8)
+
+
+def split(data: NDArray[np.uint8], sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
+    return np.split(data, np.cumsum(sizes, dtype=np.int64))[:-1]
 
 
 def send(connection: socket.socket, message: object, parcel: Parcel | None = None) -> None:
