@@ -18,11 +18,11 @@ _FOR_EVER = 3600
 
 
 async def _only_follow(self: migration.Migration) -> Copied:
-    await self._follow()
+    await self._follow(self._courier.destination)
     return Copied(0, 0, 0)
 
 
-async def _no_survey(self: migration.Migration, is_last: bool) -> dict[bytes, int]:
+async def _no_survey(self: migration.Migration, is_last: bool = False, pause: float = 0) -> dict[bytes, int]:
     return {}
 
 
@@ -32,7 +32,7 @@ def main(home: Path) -> None:
     async def run_as_asked(self: migration.Migration) -> Migrated:
         way = (home / "way").read_text()
         if way == STOP_AND_COPY:
-            limits = {"_LONGEST_HOLD": _FOR_EVER, "_LAST_COPY_SECONDS": _FOR_EVER}
+            limits = dict.fromkeys(("_LONGEST_HOLD", "_LAST_COPY_SECONDS", "_SOURCE_PAUSE_SECONDS"), _FOR_EVER)
             with mock.patch.dict(migration.STEPS, {Step.COPY: _only_follow}), mock.patch.multiple(migration, **limits):
                 return await run(self)
         if way == RECOMPUTE:

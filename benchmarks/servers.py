@@ -76,11 +76,11 @@ def snapserve(*words: object, home: Path | None = None) -> str:
     return subprocess.check_output([sys.executable, "-m", "snapserve", *map(str, words)], text=True, env=environment)
 
 
-def seconds_per_token(url: str, streams: int, tokens: int, unix_socket: str | None = None) -> float:
+def seconds_per_token(url: str, streams: int, tokens: int, unix_socket: str | None = None, model: str = NAME) -> float:
     """The median stream's time from its first token to its last, over the tokens between."""
 
     async def one(session: aiohttp.ClientSession, number: int) -> float:
-        body = {"model": NAME, "prompt": [*PROMPT, 20 + number], "max_tokens": tokens, "temperature": 0}
+        body = {"model": model, "prompt": [*PROMPT, 20 + number], "max_tokens": tokens, "temperature": 0}
         async with session.post(f"{url}/completions", json=body | {"stream": True, "ignore_eos": True}) as response:
             response.raise_for_status()
             times = [time.perf_counter() async for line in response.content if line.startswith(b"data: {")]

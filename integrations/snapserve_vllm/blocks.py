@@ -1,6 +1,7 @@
 """The scheduler's side of a migration: the KV blocks that are held for it, and the requests that wait for theirs."""
 
 import functools
+from dataclasses import dataclass, field
 from typing import Any
 
 from snapserve.errors import SnapserveError
@@ -12,11 +13,20 @@ _HASHED, _OWN = b"h", b"o"
 """A key is one of these, and then a full block's hash in the prefix cache, or a place in one request."""
 
 
+@dataclass
+class _Arrival:
+    """A parked request's keys so far, and the blocks that are known to fit."""
+
+    keys: Keys = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
+
+
 class Blocks:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._held: dict[bytes, Block] = {}
         self._unfilled: set[bytes] = set()
+        self._arrivals: dict[str, _Arrival] = {}
 
     def obey(self, order: messages.SchedulerOrder) -> object:
         match order:
@@ -25,6 +35,8 @@ class Blocks:
             case messages.Park():
                 self._scheduler.parked[order.request] = None
             case messages.SurveyRequests():
+                if order.pause:
+                    self._scheduler.pause(order.known, order.pause)
                 return {
                     name: self._survey(name, request, known, order.is_last)
                     for name, known in order.known.items()
@@ -39,16 +51,17 @@ class Blocks:
             case messages.Hold():
                 return list(map(self._hold_if_idle, order.keys))
             case messages.Reserve():
-                return self._reserve(order.keys, order.spares)
+                return self._reserve(order.keys, order.spares, order.over)
             case messages.Publish():
                 self._publish(order.keys)
             case messages.AdoptRequests():
                 self._publish(order.landed)
-                return {name: self._adopt(name, *rest) for name, rest in order.requests.items()}
+                return {name: self._adopt(name, *rest, order.is_rehearsal) for name, rest in order.requests.items()}
             case messages.Release():
                 keys = [key for key in (self._held if order.keys is None else order.keys) if key in self._held]
                 self._scheduler.release([self._held.pop(key) for key in keys], order.cold)
                 self._unfilled.difference_update(keys)
+                self._arrivals.clear()
         return None
 
     def _hold(self, key: bytes, block: Block) -> int:
@@ -82,18 +95,25 @@ class Blocks:
     def _survey(self, name: str, request: Request, known: int, is_last: bool) -> Extent:
         scheduler, size = self._scheduler, self._scheduler.block_size
         tokens = scheduler.written(request)
-        tokens -= 0 if is_last else tokens % size
-        hashes, blocks, keys = scheduler.hashes(request)[: tokens // size], scheduler.blocks(request), []
+        hashes, keys = scheduler.hashes(request)[: tokens // size], []
         for index in range(known, -(-tokens // size)):
             own = f"{name} {index} {min(tokens, (index + 1) * size)}".encode()
             keys.append(_HASHED + hashes[index] if index < len(hashes) else _OWN + own)
-        return Extent(scheduler.outputs(request), tokens, keys, list(map(self._hold, keys, blocks[known:])))
+        numbers = list(map(self._hold, keys, scheduler.blocks(request)[known:]))
+        extent = Extent(scheduler.outputs(request), tokens, keys, numbers)
+        if not is_last and tokens % size:
+            extent.tokens -= tokens % size
+            extent.draft = (keys.pop(), numbers.pop()) if keys else None
+        return extent
 
-    def _reserve(self, keys: Keys, spares: bool) -> list[int | None]:
-        scheduler = self._scheduler
+    def _reserve(self, keys: Keys, spares: bool, over: dict[bytes, bytes]) -> list[int | None]:
+        scheduler, drafted = self._scheduler, {}
         for key in keys:
             if block := self._cached(key):
                 self._hold(key, block)
+            elif key not in self._held and key in over:
+                drafted[key] = self._held[key] = self._held.pop(over[key])
+                self._unfilled.add(key)
         missing = [key for key in dict.fromkeys(keys) if key not in self._held]
         # Each request must still find a block for its next token.
         room = max(scheduler.free_count() - scheduler.request_count, 0)
@@ -101,7 +121,7 @@ class Blocks:
             missing = missing[: min(room, scheduler.free_count(uncached_up_to=len(missing) + 1))]
         elif len(missing) > room:
             raise SnapserveError(f"its KV cache has room for {room} more blocks, and {len(missing)} are needed")
-        reserved = dict(zip(missing, scheduler.allocate(len(missing)), strict=True))
+        reserved = drafted | dict(zip(missing, scheduler.allocate(len(missing)), strict=True))
         self._held |= reserved
         self._unfilled |= reserved.keys()
         end = next((at for at, key in enumerate(keys) if key not in self._held), len(keys))
@@ -113,21 +133,25 @@ class Blocks:
             if key.startswith(_HASHED):
                 self._scheduler.cache(key[1:], self._held[key])
 
-    def _adopt(self, name: str, outputs: list[int], kv: Kv | None) -> int:
+    def _adopt(self, name: str, outputs: list[int], kv: Kv | None, is_rehearsal: bool) -> int:
         """Returns how many of its tokens had KV and have none here."""
-        scheduler = self._scheduler
-        if (request := scheduler.parked.pop(name, None)) is None:
+        scheduler, arrival = self._scheduler, self._arrivals.pop(name, _Arrival())
+        if (request := scheduler.parked.get(name) if is_rehearsal else scheduler.parked.pop(name, None)) is None:
             return 0
+        arrival.keys += kv.keys if kv and kv.first == len(arrival.keys) else []
         length, size = scheduler.give_outputs(request, outputs), scheduler.block_size
         # The source may have been further than the journal. The last token is always computed here.
-        tokens, blocks = min(kv.tokens if kv else 0, length - 1), []
+        tokens, blocks = min(kv.tokens if kv else 0, length - 1), arrival.blocks
         hashes = scheduler.hashes(request)[: tokens // size]
-        for index, key in enumerate(kv.keys[: -(-tokens // size)] if kv else []):
+        for index, key in enumerate(arrival.keys[len(blocks) : -(-tokens // size)], len(blocks)):
             # A hash that this engine computes for itself proves that the block is of these very tokens.
             fits = key.startswith(_OWN) or hashes[index : index + 1] == [key[1:]]
             if not fits or key not in self._held or key in self._unfilled:
                 break
             blocks.append(self._held[key])
+        if is_rehearsal:
+            self._arrivals[name] = arrival
+            return 0
         scheduler.start(request, blocks, kept := min(tokens, len(blocks) * size))
         return (length - 1 if outputs else tokens) - kept
 

@@ -61,7 +61,8 @@ class Rank:
                 answer = self._answer(messages.decode(data, messages.RankRequest), descriptors)
             except Exception as error:
                 logger.warning("A migration's request failed: %r", error)
-                answer = messages.Failed(str(error) or repr(error), getattr(error, "exit_code", 1))
+                code, is_out_of_reach = getattr(error, "exit_code", 1), isinstance(error, parcel.OutOfReach)
+                answer = messages.Failed(str(error) or repr(error), code, is_out_of_reach)
         parcel.send(connection, *((answer.contents, answer) if isinstance(answer, Parcel) else (answer, None)))
 
     def _weights(self) -> Weights | None:
@@ -75,7 +76,7 @@ class Rank:
                 adapters = {number: _digest(each) for number, each in upstream_scheduler.adapters(self._worker).items()}
                 return messages.Examined(self._pages.block_size if self._pages else 0, facts, adapters)
             case messages.Gather() if self._pages:
-                return self._pages.gather(request.blocks, request.on_host)
+                return self._pages.gather(request.blocks, request.on_host, request.as_draft, request.over)
             case messages.Scatter() if self._pages:
                 self._pages.scatter(Parcel(request.contents, descriptors.pop()), request.blocks)
             case messages.GatherChanges() if weights := self._weights():

@@ -209,7 +209,7 @@ class Streams:
             if key in order.known[name]
         }
         known = {request: order.known[name][key] for request, (name, key) in places.items()}
-        extents = await self._ask(messages.SurveyRequests(known, order.is_last), dict[str, Extent])
+        extents = await self._ask(messages.SurveyRequests(known, order.is_last, order.pause), dict[str, Extent])
         found: dict[str, dict[str, Extent]] = {}
         for request, extent in extents.items():
             name, key = places[request]
@@ -232,13 +232,13 @@ class Streams:
         async with contextlib.AsyncExitStack() as held:
             for stream in streams.values():
                 await held.enter_async_context(stream.joining)
-                stream.is_held = False
+                stream.is_held = order.is_rehearsal
             requests = {
                 sequence.request: (sequence.outputs, order.streams[name].get(key))
                 for name, stream in streams.items()
                 for key, sequence in stream.sequences.items()
             }
-            again = await self._ask(messages.AdoptRequests(requests, order.landed))
+            again = await self._ask(messages.AdoptRequests(requests, order.landed, order.is_rehearsal))
         return {
             name: sum(again.get(s.request, 0) for s in stream.sequences.values()) for name, stream in streams.items()
         }

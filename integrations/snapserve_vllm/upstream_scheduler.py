@@ -1,5 +1,6 @@
 """Every name that migration uses in vLLM's scheduler and workers."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -28,10 +29,13 @@ class Scheduler:
         self.block_size: int = scheduler.block_size
         self.parked: dict[str, Request | None] = {}
         self._behind_grammar: set[str] = set()
-        self._add, finish, unblock = (
+        self._paused: set[str] = set()
+        self._paused_until = 0.0
+        self._add, finish, unblock, is_done = (
             scheduler.add_request,
             scheduler.finish_requests,
             scheduler._handle_blocked_waiting_request,
+            scheduler._needs_no_more_steps,
         )
 
         def add_request(request: Request) -> None:
@@ -51,8 +55,15 @@ class Scheduler:
             ready: bool = unblock(request)
             return ready and (request.request_id not in self._behind_grammar or self._catch_up_grammar(request))
 
+        def is_skipped(request: Request) -> bool:
+            return (request.request_id in self._paused and time.monotonic() < self._paused_until) or is_done(request)
+
         scheduler.add_request, scheduler.finish_requests = add_request, finish_requests
-        scheduler._handle_blocked_waiting_request = is_ready
+        scheduler._handle_blocked_waiting_request, scheduler._needs_no_more_steps = is_ready, is_skipped
+
+    def pause(self, requests: Iterable[str], seconds: float) -> None:
+        """It ends by itself, so nothing that fails meanwhile can leave them standing."""
+        self._paused, self._paused_until = set(requests), time.monotonic() + seconds
 
     @property
     def obstacle(self) -> str | None:
@@ -136,8 +147,8 @@ class Scheduler:
 
     def give_outputs(self, request: Request, outputs: list[int]) -> int:
         """As outputs, because in the prompt they would count otherwise for penalties. Returns its length."""
-        if outputs:
-            request.append_output_token_ids(outputs)
+        if news := outputs[request.num_output_tokens :]:
+            request.append_output_token_ids(news)
             # Only a preempted request may come to its first step with outputs.
             request.num_preemptions, request.prefill_stats = 1, None
             self._behind_grammar |= {request.request_id} if request.use_structured_output else set()

@@ -62,8 +62,10 @@ def _obey(wire: Wire, entrance: Entrance, visit: Visit) -> None:
             _staging[visit.ticket] = [Parcel.blank(Contents(size, [], True)) for size in sizes]
             crossing.say(wire, description)
         elif isinstance(order, Deliver):
-            expected = [(size * len(order.blocks), True) for size in sizes]
-            if ranks is None or [(each.size, each.on_host) for each in order.contents] != expected:
+            fits = [
+                c.on_host and 0 <= c.size <= s * len(order.blocks) for c, s in zip(order.contents, sizes, strict=False)
+            ]
+            if ranks is None or len(order.contents) != len(sizes) or not all(fits):
                 raise InputError("These blocks are not of the size that the engine has.")
             ranks.scatter(list(map(Parcel.blank, order.contents, _staging[visit.ticket])), order.blocks)
             crossing.say(wire, None)

@@ -11,10 +11,11 @@ from snapserve.errors import SnapserveError, error_for
 from snapserve.fleet.away import Place
 from snapserve.fleet.courier import Courier
 from snapserve.fleet.messages import Event, Migrated
+from snapserve.fleet.port import Port
 from snapserve.fleet.replica import Replica
 from snapserve.fleet.stream import Attempt, Stream
 from snapserve.migration import messages, plan
-from snapserve.migration.messages import BLOCKS, Extent, Keys, Kv
+from snapserve.migration.messages import BLOCKS, ORDERS, Extent, Keys, Kv
 from snapserve.migration.plan import Choice
 from snapserve.migration.protocol import Copied, Protocol, Step
 
@@ -23,6 +24,7 @@ logger = logging.getLogger("snapserve")
 _LONGEST_HOLD = 5  # Streams stand still meanwhile, so a destination that is slower than this is given up.
 _SHORTEST_HOLD = 1  # What has been copied is worth going a little past the deadline for.
 _LAST_COPY_SECONDS = 0.5
+_SOURCE_PAUSE_SECONDS = 0.25  # Longer than most handovers. After one that fails, the source goes on by itself.
 _RELEASE_SECONDS = 90
 
 
@@ -34,7 +36,9 @@ class _Move:
     kv: dict[str, Kv] = field(default_factory=dict)
     outputs: dict[str, int] = field(default_factory=dict)
     """Each sequence's, at the last survey."""
+    drafts: dict[bytes, int] = field(default_factory=dict)
     is_copied: bool = True
+    _told: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_on(self) -> bool:
@@ -43,6 +47,14 @@ class _Move:
     @property
     def keys(self) -> Keys:
         return [key for kv in self.kv.values() for key in kv.keys]
+
+    def news(self) -> dict[str, Kv]:
+        """The keys that the destination has not been given."""
+        news = {}
+        for name, kv in self.kv.items():
+            first, self._told[name] = self._told.get(name, 0), len(kv.keys)
+            news[name] = Kv(kv.tokens, kv.keys[first:], first)
+        return news
 
 
 class Migration:
@@ -73,6 +85,10 @@ class Migration:
     def _moves(self) -> list[_Move]:
         """A request may end, or lose its client or a replica, at any time."""
         return [move for move in self._all if move.is_on]
+
+    @property
+    def _sequences(self) -> int:
+        return sum(len(move.kv) for move in self._moves)
 
     async def run(self) -> Migrated:
         """If this raises before the commit, the source has gone on as if nothing had happened."""
@@ -121,14 +137,20 @@ class Migration:
             await move.shadow.opened.wait()
 
     async def _copy(self) -> Copied:
-        courier, started = self._courier, time.monotonic()
-        await self._follow()
-        await courier.reserve(await self._survey(is_last=False))
+        courier, started, before = self._courier, time.monotonic(), self._courier.bytes_moved
+        _, blocks = await asyncio.gather(self._follow(courier.destination), self._survey())
+        drafts = {key: block for move in self._moves if move.is_copied for key, block in move.drafts.items()}
+        # Once little else is left, so that the last copy is of a few tokens, and not of a block for each sequence.
+        if not courier.destination.is_remote or len(blocks) > self._sequences:
+            drafts = {}
+        await courier.reserve(blocks | drafts, drafts=drafts)
         landed = await courier.carry(self._copies_until, to_measure=True)
         self._choose()
         landed += await courier.carry(self._copies_until)
-        await courier.destination.ask(messages.Publish(landed), None)
-        return Copied(len(landed), sum(len(move.kv) for move in self._moves), time.monotonic() - started)
+        await self._offer(landed, is_rehearsal=True)
+        return Copied(
+            (courier.bytes_moved - before) // max(courier.block_size, 1), self._sequences, time.monotonic() - started
+        )
 
     def _choose(self) -> None:
         courier, moves, now = self._courier, [move for move in self._moves if move.is_copied], time.monotonic()
@@ -143,37 +165,42 @@ class Migration:
                 move.stream.drop_shadow()
             elif choice is Choice.RECOMPUTE:
                 move.is_copied, self._report.recomputed_because = False, "the link was too slow for the deadline"
-        wanted = {key for move in self._moves if move.is_copied for key in move.keys}
+        wanted = {key for move in self._moves if move.is_copied for key in (*move.keys, *move.drafts)}
         courier.owed = {key: places for key, places in courier.owed.items() if key in wanted}
 
     async def _hold(self) -> None:
-        await self._follow()
-        for move in self._moves:
-            move.stream.hold()
-        # The source answers between two steps. The one that it has just ended still reaches the clients.
-        blocks = await self._survey(is_last=True)
-        self._held_at = time.monotonic()
+        # A visit of its own, so that the journals do not wait behind the blocks.
+        async with self._destination.visit(ORDERS) as port:
+            await self._follow(port)
+            for move in self._moves:
+                move.stream.hold()
+            # The source answers between two steps, and the next is under way. Both still reach the clients.
+            blocks = await self._survey(pause=_SOURCE_PAUSE_SECONDS)
+            following = asyncio.ensure_future(self._catch_up(port))
+            try:
+                blocks |= await self._survey(is_last=True)
+                self._held_at = time.monotonic()
+                following = asyncio.ensure_future(self._catch_up(port, following))
+                await self._courier.reserve(blocks)
+                self._landed = await self._courier.carry(time.monotonic() + _LAST_COPY_SECONDS)
+                await following
+            finally:
+                following.cancel()
 
-        async def catch_up() -> None:
-            await asyncio.gather(*(move.stream.go_on_to(move.outputs) for move in self._moves))
-            await self._follow()
+    async def _catch_up(self, port: Port, earlier: Awaitable[None] | None = None) -> None:
+        if earlier:
+            await earlier
+        await asyncio.gather(*(move.stream.go_on_to(move.outputs) for move in self._moves))
+        await self._follow(port)
 
-        following = asyncio.ensure_future(catch_up())
-        try:
-            await self._courier.reserve(blocks)
-            self._landed = await self._courier.carry(time.monotonic() + _LAST_COPY_SECONDS)
-            await following
-        finally:
-            following.cancel()
-
-    async def _follow(self) -> None:
+    async def _follow(self, port: Port) -> None:
         journals = {move.shadow.name: move.shadow.news() for move in self._moves}
-        lost: list[str] = await self._courier.destination.ask(messages.Follow(journals), list[str])
+        lost: list[str] = await port.ask(messages.Follow(journals), list[str])
         for move in self._moves:
             if move.shadow.name in lost or not move.stream.transcript.is_movable:
                 move.stream.drop_shadow()
 
-    async def _survey(self, is_last: bool) -> dict[bytes, int]:
+    async def _survey(self, is_last: bool = False, pause: float = 0) -> dict[bytes, int]:
         """The source's blocks that have been filled since the last time."""
         moves, blocks = [move for move in self._moves if move.is_copied], dict[bytes, int]()
         if self._courier.obstacle or not moves:
@@ -185,22 +212,27 @@ class Migration:
             for move in moves
         }
         found: dict[str, dict[str, Extent]] = await self._courier.source.ask(
-            messages.Survey(known, is_last), dict[str, dict[str, Extent]]
+            messages.Survey(known, is_last, pause), dict[str, dict[str, Extent]]
         )
         for move in moves:
+            move.drafts = {}
             for sequence, extent in found.get(move.owner.name, {}).items():
                 kv, move.outputs[sequence] = move.kv[sequence], extent.outputs
                 # A preempted sequence has less than before. What was copied of it still holds.
                 kv.tokens, kv.keys = max(kv.tokens, extent.tokens), kv.keys + extent.keys
                 blocks |= dict(zip(extent.keys, extent.blocks, strict=True))
+                move.drafts |= [extent.draft] if extent.draft else []
         return blocks
 
     async def _adopt(self) -> None:
         for move in self._moves:
             if move.owner.has_ended:
                 move.stream.drop_shadow()
-        order = messages.Adopt({move.shadow.name: move.kv for move in self._moves}, self._landed)
-        self._recomputed = await self._courier.destination.ask(order, dict[str, int])
+        self._recomputed = await self._offer(self._landed, is_rehearsal=False)
+
+    async def _offer(self, landed: Keys, is_rehearsal: bool) -> dict[str, int]:
+        order = messages.Adopt({move.shadow.name: move.news() for move in self._moves}, landed, is_rehearsal)
+        return await self._courier.destination.ask(order, dict[str, int])
 
     async def _commit(self) -> None:
         report = self._report

@@ -136,13 +136,18 @@ class CudaDevice:
                 on_gpu = int(call(cu.cuMemAlloc, table.nbytes))
                 try:
                     self.write(on_gpu, table.ctypes.data, table.nbytes)
-                    grid, block = (-(-count // _WARPS_PER_BLOCK), 1, 1), (32 * _WARPS_PER_BLOCK, 1, 1)
-                    arguments = ((on_gpu, count), (ctypes.c_void_p, ctypes.c_uint64))
-                    call(cu.cuLaunchKernel, self._kernel, *grid, *block, 0, self._stream, arguments, 0)
+                    self.start_checksums(on_gpu, count, int(self._stream))
                     self.read(on_gpu, table)
                 finally:
                     cu.cuMemFree(on_gpu)
         return table.view(CHECKSUM)
+
+    def start_checksums(self, table: int, count: int, stream: int) -> None:
+        """Queue work that turns each address and size of a table on the GPU into its checksum."""
+        grid, block = (-(-count // _WARPS_PER_BLOCK), 1, 1), (32 * _WARPS_PER_BLOCK, 1, 1)
+        with self.current():
+            arguments = ((table, count), (ctypes.c_void_p, ctypes.c_uint64))
+            call(cu.cuLaunchKernel, self._kernel, *grid, *block, 0, stream, arguments, 0)
 
     def create_arena(self, size: int, for_cards: bool = False) -> CudaArena:
         return CudaArena(self.gpu.ordinal, self.current, size, None, for_cards)

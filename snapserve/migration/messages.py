@@ -112,6 +112,8 @@ class Survey(_Tagged):
     """For each sequence of each stream, the blocks that an earlier one gave."""
     is_last: bool
     """Then the last block too, however full."""
+    pause: float = 0
+    """For so many seconds they get no more steps, which would only be thrown away."""
 
 
 class Extent(msgspec.Struct):
@@ -120,6 +122,8 @@ class Extent(msgspec.Struct):
     tokens: int
     keys: Keys
     blocks: list[int]
+    draft: tuple[bytes, int] | None = None
+    """The key and the number of the block after those, which is still being filled."""
 
 
 class Hottest(_Tagged):
@@ -141,6 +145,8 @@ class Reserve(_Tagged):
 
     keys: Keys
     spares: bool = False
+    over: dict[bytes, bytes] = {}
+    """Keys that take over the block of their draft."""
 
 
 class Publish(_Tagged):
@@ -152,6 +158,8 @@ class Publish(_Tagged):
 class Kv(msgspec.Struct):
     tokens: int
     keys: Keys
+    first: int = 0
+    """The keys before these came with a rehearsal."""
 
 
 class Adopt(_Tagged):
@@ -159,6 +167,8 @@ class Adopt(_Tagged):
 
     streams: dict[str, dict[str, Kv]]
     landed: Keys = []
+    is_rehearsal: bool = False
+    """Then they stay held. It does beforehand what would lengthen the pause."""
 
 
 class Release(_Tagged):
@@ -187,12 +197,14 @@ class Park(_Tagged):
 class SurveyRequests(_Tagged):
     known: dict[str, int]
     is_last: bool
+    pause: float
 
 
 class AdoptRequests(_Tagged):
     requests: dict[str, tuple[list[int], Kv | None]]
     """Each one's output so far."""
     landed: Keys
+    is_rehearsal: bool
 
 
 SchedulerOrder = _OnBlocks | Park | SurveyRequests | AdoptRequests
@@ -209,6 +221,10 @@ class Contents(_Tagged):
     checksums: list[bytes]
     on_host: bool
     changes: list[Change] = []
+    arena: str = ""
+    """A name for its memory on a GPU, which later parcels use again."""
+    pieces: bytes = b""
+    """If it has only some pieces of its blocks, a bit for each."""
 
 
 class Examine(_Tagged):
@@ -226,6 +242,9 @@ class Examined(_Tagged):
 class Gather(_Tagged):
     blocks: list[int]
     on_host: bool
+    as_draft: bool = False
+    over: list[int] = []
+    """The places in `blocks` of those whose draft the destination has."""
 
 
 class Scatter(_Tagged):
@@ -254,6 +273,7 @@ class Nothing(_Tagged):
 class Failed(_Tagged):
     message: str
     exit_code: int
+    is_out_of_reach: bool = False
 
 
 RankRequest = Examine | Gather | Scatter | GatherChanges | ScatterChanges | Settle

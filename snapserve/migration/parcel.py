@@ -9,13 +9,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from snapserve.errors import SnapserveError
 from snapserve.memory.pages import Mapping, round_up, view
 from snapserve.migration.messages import Contents, encode
 from snapserve.units import MIB
 
-BATCH = 64 * MIB
+BATCH = 128 * MIB
 """The most that a rank stages at once, unless one block is larger."""
 _mappings: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
+
+
+class OutOfReach(SnapserveError):
+    """A parcel lies on a GPU that this one cannot read."""
 
 
 class Parcel:

@@ -34,9 +34,12 @@ class Ranks:
                 facts[name] = facts.get(name, "") + value
         return Description([rank.block_size for rank in ranks], facts, self._layout.obstacle)
 
-    def gather(self, blocks: list[int], on_host: bool) -> list[Parcel]:
+    def gather(
+        self, blocks: list[int], on_host: bool, as_draft: bool = False, over: Sequence[int] = ()
+    ) -> list[Parcel]:
         """Good until the next call."""
-        self._last = self._ask_all(messages.Gather(blocks, on_host))  # Kept, so that their memory stays mapped.
+        # Kept, so that their memory stays mapped.
+        self._last = self._ask_all(messages.Gather(blocks, on_host, as_draft, list(over)))
         return self._last
 
     def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:
@@ -74,6 +77,8 @@ def _answer(connection: socket.socket) -> object:
     with parcel.receive(connection) as (data, descriptors):
         answer: object = messages.decode(data, Examined | Contents | Nothing | Failed)
         if isinstance(answer, Failed):
+            if answer.is_out_of_reach:
+                raise parcel.OutOfReach(answer.message)
             raise error_for(answer.exit_code, answer.message.rstrip("."))
         return Parcel(answer, descriptors.pop()) if isinstance(answer, Contents) else answer
 

@@ -32,3 +32,19 @@ def test_the_bytes_are_identical_afterwards_and_no_other_block_changes(device, l
         destination.scatter(parcel, [0])
     for pages in (source, destination):
         pages.rest()
+
+
+@pytest.mark.parametrize("layout", ["layer by layer", "apart"])
+def test_of_a_block_that_was_sent_unfinished_only_what_is_new_is_sent_again(device, layout):
+    theirs, ours = cache(layout, device, 1), cache(layout, device, 2)
+    source, destination = Pages(theirs), Pages(ours)
+    destination.scatter(source.gather([4, 6], True, as_draft=True), [1, 2])
+    destination.scatter(unchanged := source.gather([4], True, over=[0]), [1])
+    assert unchanged.contents.size == 0
+    for layer in theirs:
+        layer[6, 1024:1100] += 1
+    destination.scatter(parcel := source.gather([3, 6], True, over=[1]), [5, 2])
+    assert parcel.contents.size == LAYERS * (PAGE + 512)
+    assert all(torch.equal(layer[[1, 2, 5]], origin[[4, 6, 3]]) for layer, origin in zip(ours, theirs, strict=True))
+    with pytest.raises(DamagedError, match="1 of 2"):
+        destination.scatter(parcel, [5, 8])
