@@ -18,7 +18,7 @@ _FOR_EVER = 3600
 
 
 async def _only_follow(self: migration.Migration) -> Copied:
-    await self._follow(self._courier.destination)
+    await self._follow()
     return Copied(0, 0, 0)
 
 

@@ -53,7 +53,7 @@ class Host:
             try:
                 yield
             finally:
-                connection.socket.close()
+                connection.socket.close()  # An agent with no deployment exits when its last client leaves.
                 self.run("stop")
 
     def warm(self, name: str, *options: object) -> None:

@@ -144,11 +144,11 @@ def main() -> None:
     with here.running(), there.running(), there.process("snapserve", "node", "--listen=127.0.0.1:0") as node:
         with ThreadPoolExecutor() as starting:
             for start in [
-                starting.submit(here.warm, NAME, "--migration", "--replicas=1", "--max-replicas=2"),
-                starting.submit(here.warm, _PLAIN, "--no-migration", "--replicas=0", "--max-replicas=1"),
-                starting.submit(there.warm, NAME, "--migration", "--replicas=0", "--max-replicas=1"),
+                starting.submit(here.warm, NAME, "--replicas=1", "--max-replicas=2"),
+                starting.submit(there.warm, NAME, "--replicas=0", "--max-replicas=1"),
             ]:
                 start.result()
+        here.warm(_PLAIN, "--no-migration", "--replicas=0", "--max-replicas=1")
         assert node.stdout is not None
         bench = Bench(here, there, node.stdout.readline().strip())
         for case in given.cases or _CASES:

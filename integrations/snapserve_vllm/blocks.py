@@ -11,6 +11,7 @@ from snapserve_vllm.upstream_scheduler import Block, Request, Scheduler
 
 _HASHED, _OWN = b"h", b"o"
 """A key is one of these, and then a full block's hash in the prefix cache, or a place in one request."""
+_STEPS_AHEAD = 8
 
 
 @dataclass
@@ -38,10 +39,15 @@ class Blocks:
                 if order.pause:
                     self._scheduler.pause(order.known, order.pause)
                 return {
-                    name: self._survey(name, request, known, order.is_last)
+                    name: self._survey(name, request, known, order)
                     for name, known in order.known.items()
                     if (request := self._scheduler.running(name))
                 }
+            case messages.Upcoming():
+                count = -(-self._scheduler.request_count * _STEPS_AHEAD // self._scheduler.block_size)
+                return {_OWN + b"%d" % n: n for n in map(self._scheduler.number, self._scheduler.upcoming(count))}
+            case messages.Lacks():
+                return [key for key in order.keys if not self._cached(key)]
             case messages.Freeze():
                 return self._freeze()
             case messages.Forget():
@@ -92,19 +98,24 @@ class Blocks:
                 in_use.append(_HASHED + digest)
         return list(dict.fromkeys(idle + in_use))
 
-    def _survey(self, name: str, request: Request, known: int, is_last: bool) -> Extent:
+    def _survey(self, name: str, request: Request, known: int, order: messages.SurveyRequests) -> Extent:
         scheduler, size = self._scheduler, self._scheduler.block_size
-        tokens = scheduler.written(request)
-        hashes, keys = scheduler.hashes(request)[: tokens // size], []
-        for index in range(known, -(-tokens // size)):
-            own = f"{name} {index} {min(tokens, (index + 1) * size)}".encode()
-            keys.append(_HASHED + hashes[index] if index < len(hashes) else _OWN + own)
-        numbers = list(map(self._hold, keys, scheduler.blocks(request)[known:]))
-        extent = Extent(scheduler.outputs(request), tokens, keys, numbers)
-        if not is_last and tokens % size:
-            extent.tokens -= tokens % size
-            extent.draft = (keys.pop(), numbers.pop()) if keys else None
-        return extent
+        hashes, blocks = scheduler.hashes(request), scheduler.blocks(request)
+
+        def held(first: int, tokens: int) -> dict[bytes, int]:
+            found = {}
+            for index in range(first, min(-(-tokens // size), len(blocks))):
+                end = min(tokens, (index + 1) * size)
+                is_hashed = not end % size and index < len(hashes)
+                key = _HASHED + hashes[index] if is_hashed else _OWN + f"{name} {index} {end}".encode()
+                found[key] = self._hold(key, blocks[index])
+            return found
+
+        written = scheduler.written(request)
+        final = held(known, tokens := written - (0 if order.is_last else written % size))
+        ahead = 0 if order.is_last else (scheduler.started(request) or 0) if order.pause else written
+        drafts = held(known + len(final), ahead)
+        return Extent(scheduler.outputs(request), tokens, list(final), list(final.values()), drafts)
 
     def _reserve(self, keys: Keys, spares: bool, over: dict[bytes, bytes]) -> list[int | None]:
         scheduler, drafted = self._scheduler, {}

@@ -14,7 +14,7 @@ import xxhash
 from snapserve.errors import SnapserveError
 from snapserve.migration import messages, parcel
 from snapserve.migration.changes import Weights
-from snapserve.migration.pages import Pages
+from snapserve.migration.pages import Pages, load_kernels
 from snapserve.migration.parcel import Parcel
 from snapserve.snapshot import capture
 from snapserve_vllm import residency, restore, upstream, upstream_scheduler
@@ -31,6 +31,8 @@ class Rank:
         self._path: str | None = None
         self._pages: Pages | None = None
         self._own_weights: Weights | None = None
+        if worker.device.type == "cuda":
+            load_kernels(worker.device)
         if not residency.target():
             # No image holds these weights as they lie here, so they are compared with how they were loaded.
             with contextlib.suppress(SnapserveError):
@@ -74,8 +76,11 @@ class Rank:
                 weights = self._weights()
                 facts = {"KV layout": upstream_scheduler.kv_layout(self._worker)} | (weights.facts() if weights else {})
                 adapters = {number: _digest(each) for number, each in upstream_scheduler.adapters(self._worker).items()}
-                return messages.Examined(self._pages.block_size if self._pages else 0, facts, adapters)
+                block_size, room = (self._pages.block_size, self._pages.staging.room) if self._pages else (0, 0)
+                return messages.Examined(block_size, facts, adapters, room)
             case messages.Gather() if self._pages:
+                if request.waits:
+                    self._pages.settle()
                 return self._pages.gather(request.blocks, request.on_host, request.as_draft, request.over)
             case messages.Scatter() if self._pages:
                 self._pages.scatter(Parcel(request.contents, descriptors.pop()), request.blocks)

@@ -38,6 +38,8 @@ class _Stream:
         self.sequences: dict[str, _Sequence] = {}
         self.joining = asyncio.Lock()
         self.is_over = False
+        self.is_replaying = is_held
+        """Its events are then old ones. They are sent in bulk, or they would crowd the last copy."""
         self._frames: list[Frame] = []
         self._head: Head | None = None
         self._body = bytearray()
@@ -62,7 +64,8 @@ class _Stream:
     async def keep_flushing(self) -> None:
         while True:
             await asyncio.sleep(_FLUSH_SECONDS)
-            await self.flush()
+            if not self.is_held or self.is_over:
+                await self.flush()
 
     async def answer(self, event: dict[str, Any]) -> None:
         """Stands in for the server's `send`. An answer that is not streamed goes whole or not at all."""
@@ -85,7 +88,8 @@ class _Stream:
                 self._body.clear()
             if is_last:
                 self.put(End())
-        await self.flush()
+        if not self.is_replaying or self.is_over:
+            await self.flush()
 
 
 class Streams:
@@ -146,6 +150,7 @@ class Streams:
         stream, sequence = self._owners[request]
 
         def note(step: Step | None) -> None:
+            stream.is_replaying = False
             if step:
                 step.sequence = sequence
                 stream.sequences[sequence].outputs += step.tokens
@@ -195,10 +200,13 @@ class Streams:
                 self._engine.replay(sequence.request, entry)
             if not number % _REPLAYED_AT_ONCE:
                 await asyncio.sleep(0)
+        await self._abort_ended(stream)
+        return True
+
+    async def _abort_ended(self, stream: _Stream) -> None:
         if ended := [s.request for s in stream.sequences.values() if not self._engine.is_running(s.request)]:
             async with stream.joining:
                 await self._engine.abort(ended)
-        return True
 
     async def _survey(self, order: messages.Survey) -> dict[str, dict[str, Extent]]:
         streams = {name: self._streams[name] for name in order.known.keys() & self._streams.keys()}
@@ -225,10 +233,22 @@ class Streams:
             await stream.flush()
         return found
 
+    async def _replay(self, steps: list[tuple[_Sequence, Step]]) -> None:
+        for sequence, step in steps:
+            self._engine.replay(sequence.request, step)
+
     async def _adopt(self, order: messages.Adopt) -> dict[str, int]:
         streams = {name: self._streams[name] for name in order.streams if name in self._streams}
         if any(not stream.is_held for stream in streams.values()):
             raise SnapserveError("a stream has been adopted already")
+        # A few plain steps are replayed only once the core is at work, which takes longer.
+        late = {name: steps for name in streams if (steps := _plain_steps(order.journals.get(name, [])))}
+        for name in [name for name in streams if name not in late and order.journals.get(name)]:
+            if not await self._follow(name, order.journals[name]):
+                del streams[name]
+        replays = [(streams[name].sequences[step.sequence], step) for name, steps in late.items() for step in steps]
+        for sequence, step in replays:
+            sequence.outputs += step.tokens
         async with contextlib.AsyncExitStack() as held:
             for stream in streams.values():
                 await held.enter_async_context(stream.joining)
@@ -238,7 +258,18 @@ class Streams:
                 for name, stream in streams.items()
                 for key, sequence in stream.sequences.items()
             }
+            # It runs as soon as the order has been sent, and so before any step that comes of it.
+            replaying = asyncio.create_task(self._replay(replays))
             again = await self._ask(messages.AdoptRequests(requests, order.landed, order.is_rehearsal))
+            await replaying
+        for stream in streams.values():
+            await (stream.flush() if order.is_rehearsal else self._abort_ended(stream))
         return {
             name: sum(again.get(s.request, 0) for s in stream.sequences.values()) for name, stream in streams.items()
         }
+
+
+def _plain_steps(journal: list[Entry]) -> list[Step]:
+    """All of it, if it is short and neither begins nor ends a sequence."""
+    steps = [entry for entry in journal if isinstance(entry, Step) and entry.finish is None]
+    return steps if len(steps) == len(journal) <= _REPLAYED_AT_ONCE else []

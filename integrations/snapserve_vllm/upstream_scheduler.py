@@ -1,5 +1,6 @@
 """Every name that migration uses in vLLM's scheduler and workers."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -31,11 +32,12 @@ class Scheduler:
         self._behind_grammar: set[str] = set()
         self._paused: set[str] = set()
         self._paused_until = 0.0
-        self._add, finish, unblock, is_done = (
+        self._add, finish, unblock, is_done, has_work = (
             scheduler.add_request,
             scheduler.finish_requests,
             scheduler._handle_blocked_waiting_request,
             scheduler._needs_no_more_steps,
+            scheduler.should_schedule,
         )
 
         def add_request(request: Request) -> None:
@@ -58,6 +60,12 @@ class Scheduler:
         def is_skipped(request: Request) -> bool:
             return (request.request_id in self._paused and time.monotonic() < self._paused_until) or is_done(request)
 
+        def should_schedule() -> bool:
+            """Empty steps would take the GIL from the last copy."""
+            stands = time.monotonic() < self._paused_until and scheduler.requests.keys() <= self._paused
+            return not (stands and scheduler.requests) and has_work()
+
+        scheduler.should_schedule = should_schedule
         scheduler.add_request, scheduler.finish_requests = add_request, finish_requests
         scheduler._handle_blocked_waiting_request, scheduler._needs_no_more_steps = is_ready, is_skipped
 
@@ -95,6 +103,16 @@ class Scheduler:
     def written(request: Request) -> int:
         """Its tokens whose KV is final."""
         return int(max(min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1), 0))
+
+    def started(self, request: Request) -> int | None:
+        """Its tokens whose KV is final once the GPU has done what it was given. None if a step is still on its way."""
+        is_inline = self._scheduler.vllm_config.parallel_config.distributed_executor_backend == "uni"
+        if not request.num_in_flight_tokens:
+            return self.written(request)
+        return int(min(request.num_computed_tokens, request.num_tokens)) if is_inline else None
+
+    def upcoming(self, count: int) -> list[Block]:
+        return list(itertools.islice(self._pool.free_block_queue.iter_blocks_after(None), count))
 
     @staticmethod
     def outputs(request: Request) -> int:

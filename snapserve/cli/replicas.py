@@ -47,7 +47,7 @@ _EXIT_SECONDS = 30
 @click.option(
     "--migration/--no-migration",
     default=None,
-    help="Let requests move to another replica, and outlive theirs.  [default: on a CPU]",
+    help="Let requests move to another replica, and outlive theirs.  [default: on]",
 )
 @timeout_option
 @click.option("--foreground", is_flag=True, help="Keep running, and stop the deployment on Ctrl-C or SIGTERM.")

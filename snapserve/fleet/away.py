@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("snapserve")
 
 _ANSWER_SECONDS = 60
-_LANES = 4
+_LANES = 8
 
 
 def _open(address: str, peers: Peers, first: Seek | Visit | Lane) -> Wire:
@@ -52,8 +52,8 @@ class _RemotePort:
         self._address, self._peers = address, peers
         self._visit = msgspec.structs.replace(visit, ticket=secrets.token_hex(16))
         self._wires: list[Wire] = []
-        """For orders, and then the lanes."""
-        self._in_turn, self._is_closed = InTurn(), False
+        """For orders, for journals, and then the lanes."""
+        self._in_turn, self._follows, self._is_closed = InTurn(), InTurn(), False
         self._senders = ThreadPoolExecutor(_LANES, "snapserve-lane")
 
     def close(self) -> None:
@@ -65,35 +65,38 @@ class _RemotePort:
         self._is_closed = True
         for wire in list(self._wires):
             wire.interrupt()
-        self._in_turn.close(close_wires)
+        # The wires are closed once both threads are done with them.
+        self._follows.close(lambda: self._in_turn.close(close_wires))
 
     def _add_wire(self, first: Visit | Lane) -> None:
         self._wires.append(_open(self._address, self._peers, first))
         if self._is_closed:
             raise PeerError("The visit is over.")
 
-    def _exchange(self, message: object) -> bytes:
+    def _exchange(self, message: object, wire: int = 0) -> bytes:
         if not self._wires:
             self._add_wire(self._visit)
-        crossing.say(self._wires[0], message)
-        return crossing.hear(self._wires[0], _ANSWER_SECONDS)
+        crossing.say(self._wires[wire], message)
+        return crossing.hear(self._wires[wire], _ANSWER_SECONDS)
 
     def _deliver(self, parcels: list[Parcel], blocks: list[int]) -> None:
         def send(wire: Wire, fills: list[Fill]) -> None:
             for fill in fills:
                 crossing.give(wire, parcels, fill)
 
-        list(self._senders.map(send, self._wires[1:], crossing.shares(parcels, _LANES, self._peers.transport)))
+        list(self._senders.map(send, self._wires[2:], crossing.shares(parcels, _LANES, self._peers.transport)))
         self._exchange(messages.Deliver([parcel.contents for parcel in parcels], blocks))
 
     async def ask(self, order: messages.Order, kind: type[Decoded] | Any) -> Decoded:
+        if isinstance(order, messages.Follow) and len(self._wires) > 1:  # Journals must not wait behind blocks.
+            return messages.decode(await self._follows(self._exchange, order, 1), kind)
         return messages.decode(await self._in_turn(self._exchange, order), kind)
 
     async def describe(self) -> Description:
         description: Description = await self.ask(messages.Describe(), Description)
         # Only now has the node a parcel for them to fill.
-        while len(self._wires) <= _LANES:
-            await self._in_turn(self._add_wire, Lane(self._visit.ticket))
+        while len(self._wires) < 2 + _LANES:
+            await self._in_turn(self._add_wire, Lane(self._visit.ticket, for_journals=len(self._wires) == 1))
         return description
 
     async def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:

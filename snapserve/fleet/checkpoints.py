@@ -41,7 +41,7 @@ async def write(replica: "Replica", name: str) -> Checkpointed:
             for at in range(0, len(keys), most := most_blocks(engine)):
                 batch = keys[at : at + most]
                 if blocks := await port.hold(batch):
-                    parcels = await port.on_ranks(Ranks.gather, list(blocks.values()), True)
+                    parcels = await port.on_ranks(Ranks.gather, messages.Gather(list(blocks.values()), on_host=True))
                     # In the order in which they lay, so that the cache goes on evicting as it would have.
                     await port.release(keys=batch[::-1])
                     await in_turn(writer.add_blocks, list(blocks), parcels)

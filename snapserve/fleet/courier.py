@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -9,15 +10,16 @@ from snapserve.errors import InputError
 from snapserve.fleet.port import LocalPort, Port
 from snapserve.migration import messages
 from snapserve.migration.messages import Description, Keys
-from snapserve.migration.parcel import BATCH, OutOfReach
+from snapserve.migration.parcel import MOST_ON_HOST, OutOfReach
 from snapserve.migration.ranks import Ranks, differences
 from snapserve.units import some_of
 
-_BATCH_SECONDS = 0.2
+_BATCH_SECONDS, _MEASURING_SECONDS = 0.2, 1
+_SHARE_OVER_DRAFT = 1 / 4
 
 
-def most_blocks(engine: Description) -> int:
-    return max(BATCH // max(*engine.block_sizes, 1), 1)
+def most_blocks(engine: Description, room: int = MOST_ON_HOST) -> int:
+    return max(min(room, engine.room) // max(*engine.block_sizes, 1), 1)
 
 
 def check_same(ours: messages.Facts, theirs: messages.Facts) -> None:
@@ -36,7 +38,8 @@ class Courier:
     def __init__(self, source: LocalPort, destination: Port, theirs: Description, ours: Description) -> None:
         check_same(theirs.facts, ours.facts)
         self.source, self.destination, self.obstacle = source, destination, theirs.obstacle or ours.obstacle
-        self.block_size, self.most = sum(theirs.block_sizes), most_blocks(theirs)
+        self.block_size, self.most = sum(theirs.block_sizes), most_blocks(theirs, ours.room)
+        self._most_on_host = min(self.most, most_blocks(theirs))
         self.owed: dict[bytes, _Debt] = {}
         """Reserved and not yet copied."""
         self._drafts: dict[int, bytes] = {}
@@ -45,6 +48,7 @@ class Courier:
         self.bytes_moved = 0
         self.rate: float | None = None
         """Set once a batch has been long enough to tell."""
+        self._rates = deque[float](maxlen=3)
         self._batch = 1 if destination.is_remote else self.most
 
     async def reserve(self, blocks: dict[bytes, int], spares: bool = False, drafts: Collection[bytes] = ()) -> bool:
@@ -57,20 +61,32 @@ class Courier:
         places: list[int | None] = await self.destination.ask(order, list[int | None])
         for (key, block), place in zip(blocks.items(), places, strict=False):
             if place is not None:
-                self.owed[key] = _Debt(block, place, key in drafts, key in over)
+                self.owed[key] = _Debt(block, place, key in drafts and self.destination.is_remote, key in over)
                 self._drafts.pop(block, None)
         return len(places) == len(blocks)
 
-    async def carry(self, until: float, to_measure: bool = False) -> Keys:
-        """Copy what is owed, in order, for as long as there is time. Returns what has landed."""
+    async def measure(self, until: float) -> Keys:
+        """Copy until the rate is known. The first batches understate it, because their memory is new."""
+        landed, enough = list[bytes](), time.monotonic() + min((until - time.monotonic()) / 8, _MEASURING_SECONDS)
+        is_known = self.rate is not None
+        while not is_known and (batch := await self.carry(until, batches=1)):
+            landed += batch
+            is_known = self.rate is not None and time.monotonic() > enough
+        return landed
+
+    async def carry(self, until: float, batches: float = math.inf, waits: bool = False) -> Keys:
+        """Copy what is owed, in order, for as long as there is time. Returns what has landed.
+
+        If it `waits`, blocks are read only once the source has done the steps that it has started.
+        """
         landed: Keys = []
-        while self.owed and not (to_measure and self.rate):
+        while self.owed and (batches := batches - 1) >= 0:
             started = time.monotonic()
             fitting = (until - started) * (self.rate or math.inf) / self.block_size
             if not fitting >= 1:
                 break
-            keys = [key for key, _ in zip(self.owed, range(int(min(self._batch, fitting))), strict=False)]
-            size = await self._send(debts := [self.owed.pop(key) for key in keys])
+            keys = self._next(min(self._batch, fitting, self._most_on_host if self._on_host else self.most))
+            size = await self._send(debts := [self.owed.pop(key) for key in keys], waits)
             self._drafts |= {debt.origin: key for key, debt in zip(keys, debts, strict=True) if debt.is_draft}
             landed += keys
             self.bytes_moved += size
@@ -78,21 +94,34 @@ class Courier:
                 self._learn(len(keys), time.monotonic() - started)
         return landed
 
-    async def _send(self, debts: list[_Debt]) -> int:
+    def _next(self, whole: float) -> Keys:
+        """With so many whole blocks. Those that have a draft take little room, and little time."""
+        keys: Keys = []
+        for key, debt in self.owed.items():
+            whole -= _SHARE_OVER_DRAFT if debt.is_over_draft else 1
+            if whole < 0 or len(keys) == self.most:
+                break
+            keys.append(key)
+        return keys
+
+    async def _send(self, debts: list[_Debt], waits: bool) -> int:
         origins, places, are_drafts, are_over = map(list, zip(*debts, strict=True))
         over = [row for row, is_over in enumerate(are_over) if is_over]
-        parcels = await self.source.on_ranks(Ranks.gather, origins, self._on_host, any(are_drafts), over)
+        parcels = await self.source.on_ranks(
+            Ranks.gather, messages.Gather(origins, self._on_host, any(are_drafts), over, waits)
+        )
         try:
             await self.destination.scatter(parcels, places)
         except OutOfReach:
             self._on_host = True
-            return await self._send(debts)
+            return await self._send(debts, waits)
         return sum(parcel.contents.size for parcel in parcels)
 
     def _learn(self, blocks: int, seconds: float) -> None:
         # A short batch shows the link's delay, and not its rate.
-        if seconds > _BATCH_SECONDS / 2 or blocks == self.most:
-            self.rate = blocks * self.block_size / seconds
-            self._batch = min(max(int(blocks * _BATCH_SECONDS / seconds), 1), self.most)
+        if seconds > _BATCH_SECONDS / 2 or blocks >= self._most_on_host:
+            self._rates.append(blocks * self.block_size / seconds)
+            self.rate = max(self._rates)
+            self._batch = min(max(int(self.rate * _BATCH_SECONDS / self.block_size), 1), self.most)
         elif blocks == self._batch:
             self._batch = min(4 * blocks, self.most)

@@ -96,8 +96,9 @@ class Daemon:
                 return
             client = _Client(connection)
             try:
-                async with asyncio.timeout(_FIRST_REQUEST_SECONDS):
-                    request = await client.receive()
+                request = None
+                with contextlib.suppress(TimeoutError):
+                    request = await asyncio.wait_for(client.receive(), _FIRST_REQUEST_SECONDS)
                 if request is not None:
                     await self._answer_while_there(client, request)
             except SnapserveError as error:

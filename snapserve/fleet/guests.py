@@ -17,14 +17,14 @@ from snapserve.multicast.wire import Wire
 
 _IDLE_SECONDS = 10
 _ENGINE_SECONDS = 120
-_staging: dict[str, list[Parcel]] = {}
-"""By a visit's ticket, a parcel for each rank."""
+_visits: dict[str, tuple[Entrance, list[Parcel]]] = {}
+"""By a visit's ticket, its engine and a parcel for each rank."""
 
 
 def receive(home: Path, wire: Wire, first: Guest) -> None:
     request: Seek | Visit | Lane = messages.decode(crossing.hear(wire, 0, first), Seek | Visit | Lane)
     if isinstance(request, Lane):
-        return _fill(wire, request.ticket)
+        return _serve_lane(wire, request)
     if (agent := client.connect(home)) is None:
         raise NotFoundError("No deployment is running there.")
     # The agent counts the guest, and keeps what it has reserved, until this connection ends.
@@ -37,16 +37,21 @@ def receive(home: Path, wire: Wire, first: Guest) -> None:
             try:
                 return _obey(wire, entrance, request)
             finally:
-                _staging.pop(request.ticket, None)
+                _visits.pop(request.ticket, None)
         with _connect(entrance) as engine:
             return crossing.pump(wire, engine)
 
 
-def _fill(wire: Wire, ticket: str) -> None:
-    """A lane writes only to a parcel, so one that outlasts its visit can harm no engine."""
-    while parcels := _staging.get(ticket):
-        if wire.ready(1):
-            crossing.take(wire, parcels)
+def _serve_lane(wire: Wire, lane: Lane) -> None:
+    """A lane writes to no KV cache, so one that outlasts its visit can harm no engine."""
+    while visit := _visits.get(lane.ticket):
+        if not wire.ready(1):
+            continue
+        if lane.for_journals:
+            follow: messages.Follow = messages.decode(crossing.hear(wire, 0), messages.Follow)
+            crossing.say(wire, _post(visit[0], messages.encode(follow)))
+        else:
+            crossing.take(wire, visit[1])
 
 
 def _obey(wire: Wire, entrance: Entrance, visit: Visit) -> None:
@@ -59,7 +64,7 @@ def _obey(wire: Wire, entrance: Entrance, visit: Visit) -> None:
         if isinstance(order, messages.Describe):
             ranks = Ranks(messages.decode(_post(entrance, data), Layout))
             sizes = (description := ranks.describe()).block_sizes
-            _staging[visit.ticket] = [Parcel.blank(Contents(size, [], True)) for size in sizes]
+            _visits[visit.ticket] = entrance, [Parcel.blank(Contents(size, [], True)) for size in sizes]
             crossing.say(wire, description)
         elif isinstance(order, Deliver):
             fits = [
@@ -67,7 +72,7 @@ def _obey(wire: Wire, entrance: Entrance, visit: Visit) -> None:
             ]
             if ranks is None or len(order.contents) != len(sizes) or not all(fits):
                 raise InputError("These blocks are not of the size that the engine has.")
-            ranks.scatter(list(map(Parcel.blank, order.contents, _staging[visit.ticket])), order.blocks)
+            ranks.scatter(list(map(Parcel.blank, order.contents, _visits[visit.ticket][1])), order.blocks)
             crossing.say(wire, None)
         else:
             crossing.say(wire, _post(entrance, data))

@@ -69,8 +69,7 @@ class Warm(_Tagged, kw_only=True):
 
     @property
     def migrates(self) -> bool:
-        """Moving blocks has not run on a GPU, so there it must be asked for."""
-        return not self.gpus if self.migration is None else self.migration
+        return self.migration is not False
 
 
 class Restore(_Tagged):

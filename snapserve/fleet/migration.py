@@ -4,23 +4,24 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from snapserve.errors import SnapserveError, error_for
 from snapserve.fleet.away import Place
 from snapserve.fleet.courier import Courier
 from snapserve.fleet.messages import Event, Migrated
-from snapserve.fleet.port import Port
 from snapserve.fleet.replica import Replica
 from snapserve.fleet.stream import Attempt, Stream
 from snapserve.migration import messages, plan
-from snapserve.migration.messages import BLOCKS, ORDERS, Extent, Keys, Kv
+from snapserve.migration.messages import BLOCKS, Extent, Keys, Kv
 from snapserve.migration.plan import Choice
 from snapserve.migration.protocol import Copied, Protocol, Step
 
 logger = logging.getLogger("snapserve")
 
+Result = TypeVar("Result")
 _LONGEST_HOLD = 5  # Streams stand still meanwhile, so a destination that is slower than this is given up.
 _SHORTEST_HOLD = 1  # What has been copied is worth going a little past the deadline for.
 _LAST_COPY_SECONDS = 0.5
@@ -79,6 +80,8 @@ class Migration:
         self._landed: Keys = []
         self._recomputed: dict[str, int] = {}
         self._held_at = 0.0
+        self._upcoming: dict[bytes, int] | None = None
+        """Set once drafts are sent."""
         self._report = Migrated(source.id, destination.id)
 
     @property
@@ -89,6 +92,10 @@ class Migration:
     @property
     def _sequences(self) -> int:
         return sum(len(move.kv) for move in self._moves)
+
+    @property
+    def _drafts(self) -> dict[bytes, int]:
+        return {key: block for move in self._moves if move.is_copied for key, block in move.drafts.items()}
 
     async def run(self) -> Migrated:
         """If this raises before the commit, the source has gone on as if nothing had happened."""
@@ -137,20 +144,26 @@ class Migration:
             await move.shadow.opened.wait()
 
     async def _copy(self) -> Copied:
-        courier, started, before = self._courier, time.monotonic(), self._courier.bytes_moved
-        _, blocks = await asyncio.gather(self._follow(courier.destination), self._survey())
-        drafts = {key: block for move in self._moves if move.is_copied for key, block in move.drafts.items()}
-        # Once little else is left, so that the last copy is of a few tokens, and not of a block for each sequence.
-        if not courier.destination.is_remote or len(blocks) > self._sequences:
-            drafts = {}
-        await courier.reserve(blocks | drafts, drafts=drafts)
-        landed = await courier.carry(self._copies_until, to_measure=True)
-        self._choose()
-        landed += await courier.carry(self._copies_until)
+        courier, started, had_drafts = self._courier, time.monotonic(), self._upcoming is not None
+        async with _meanwhile(self._follow()), _meanwhile(self._look_ahead()) as upcoming:
+            blocks, drafts = await self._survey(), {}
+            # Once little else is left, so that the last copy is of a few tokens, and not of a block for each sequence.
+            if courier.destination.is_remote and self._drafts and len(blocks) <= self._sequences:
+                drafts = self._drafts
+                # One of them may have been begun between the two answers.
+                self._upcoming = {k: b for k, b in (await upcoming).items() if b not in (blocks | drafts).values()}
+                drafts |= self._upcoming
+            await courier.reserve(blocks | drafts, drafts=drafts)
+            landed = await courier.measure(self._copies_until)
+            self._choose()
+            landed += await courier.carry(self._copies_until)
         await self._offer(landed, is_rehearsal=True)
-        return Copied(
-            (courier.bytes_moved - before) // max(courier.block_size, 1), self._sequences, time.monotonic() - started
-        )
+        full = len(blocks.keys() & landed)
+        return Copied(full, self._sequences, time.monotonic() - started, starts_over=bool(drafts) and not had_drafts)
+
+    async def _look_ahead(self) -> dict[bytes, int]:
+        courier = self._courier
+        return await courier.source.ask(messages.Upcoming(), dict[bytes, int]) if courier.destination.is_remote else {}
 
     def _choose(self) -> None:
         courier, moves, now = self._courier, [move for move in self._moves if move.is_copied], time.monotonic()
@@ -166,36 +179,36 @@ class Migration:
             elif choice is Choice.RECOMPUTE:
                 move.is_copied, self._report.recomputed_because = False, "the link was too slow for the deadline"
         wanted = {key for move in self._moves if move.is_copied for key in (*move.keys, *move.drafts)}
+        wanted.update(self._upcoming or ())
         courier.owed = {key: places for key, places in courier.owed.items() if key in wanted}
 
     async def _hold(self) -> None:
-        # A visit of its own, so that the journals do not wait behind the blocks.
-        async with self._destination.visit(ORDERS) as port:
-            await self._follow(port)
-            for move in self._moves:
-                move.stream.hold()
-            # The source answers between two steps, and the next is under way. Both still reach the clients.
-            blocks = await self._survey(pause=_SOURCE_PAUSE_SECONDS)
-            following = asyncio.ensure_future(self._catch_up(port))
-            try:
-                blocks |= await self._survey(is_last=True)
-                self._held_at = time.monotonic()
-                following = asyncio.ensure_future(self._catch_up(port, following))
-                await self._courier.reserve(blocks)
-                self._landed = await self._courier.carry(time.monotonic() + _LAST_COPY_SECONDS)
-                await following
-            finally:
-                following.cancel()
+        courier = self._courier
+        for move in self._moves:
+            move.stream.hold()
+        # The source answers between two steps, and the next is under way. Both still reach the clients.
+        blocks = await self._survey(pause=_SOURCE_PAUSE_SECONDS) | (drafts := self._drafts)
+        async with _meanwhile(self._last_survey()) as last:
+            await courier.reserve(blocks, drafts=drafts)
+            async with _meanwhile(self._follow()):
+                self._landed = await courier.carry(time.monotonic() + _LAST_COPY_SECONDS, waits=True)
+                if unforeseen := {key: block for key, block in (await last).items() if key not in blocks}:
+                    await courier.reserve(unforeseen)
+                    self._landed += await courier.carry(time.monotonic() + _LAST_COPY_SECONDS)
 
-    async def _catch_up(self, port: Port, earlier: Awaitable[None] | None = None) -> None:
-        if earlier:
-            await earlier
+    async def _last_survey(self) -> dict[bytes, int]:
+        async with _meanwhile(self._pass_on()):
+            blocks = await self._survey(is_last=True)
+        self._held_at = time.monotonic()
+        await self._pass_on()
+        return blocks
+
+    async def _pass_on(self) -> None:
         await asyncio.gather(*(move.stream.go_on_to(move.outputs) for move in self._moves))
-        await self._follow(port)
 
-    async def _follow(self, port: Port) -> None:
+    async def _follow(self) -> None:
         journals = {move.shadow.name: move.shadow.news() for move in self._moves}
-        lost: list[str] = await port.ask(messages.Follow(journals), list[str])
+        lost: list[str] = await self._courier.destination.ask(messages.Follow(journals), list[str])
         for move in self._moves:
             if move.shadow.name in lost or not move.stream.transcript.is_movable:
                 move.stream.drop_shadow()
@@ -221,17 +234,18 @@ class Migration:
                 # A preempted sequence has less than before. What was copied of it still holds.
                 kv.tokens, kv.keys = max(kv.tokens, extent.tokens), kv.keys + extent.keys
                 blocks |= dict(zip(extent.keys, extent.blocks, strict=True))
-                move.drafts |= [extent.draft] if extent.draft else []
+                move.drafts |= extent.drafts
         return blocks
 
     async def _adopt(self) -> None:
         for move in self._moves:
-            if move.owner.has_ended:
+            if move.owner.has_ended or not move.stream.transcript.is_movable:
                 move.stream.drop_shadow()
         self._recomputed = await self._offer(self._landed, is_rehearsal=False)
 
     async def _offer(self, landed: Keys, is_rehearsal: bool) -> dict[str, int]:
         order = messages.Adopt({move.shadow.name: move.news() for move in self._moves}, landed, is_rehearsal)
+        order.journals = {} if is_rehearsal else {move.shadow.name: move.shadow.news() for move in self._moves}
         return await self._courier.destination.ask(order, dict[str, int])
 
     async def _commit(self) -> None:
@@ -252,8 +266,9 @@ class Migration:
         courier = self._courier
         if courier.obstacle:
             return
-        await self._let_go(cold=False)
         keys: Keys = await courier.source.ask(messages.Hottest(), Keys)
+        keys = await courier.destination.ask(messages.Lacks(keys), Keys)
+        await self._let_go(cold=False)
         goes_on, before = True, courier.bytes_moved
         while keys and goes_on:
             batch, keys = keys[: courier.most], keys[courier.most :]
@@ -272,6 +287,17 @@ class Migration:
 
     async def _release(self) -> None:
         await self._visits.aclose()
+
+
+@contextlib.asynccontextmanager
+async def _meanwhile(work: Awaitable[Result]) -> AsyncIterator["asyncio.Future[Result]"]:
+    """It is waited for at the end, unless the body fails."""
+    task = asyncio.ensure_future(work)
+    try:
+        yield task
+        await task
+    finally:
+        task.cancel()
 
 
 STEPS: dict[Step, Callable[[Migration], Awaitable[Copied | None]]] = {

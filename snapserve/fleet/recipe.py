@@ -107,11 +107,7 @@ class Recipe:
     def migration_obstacle(self) -> str | None:
         """Why its requests stay with the replica that began them."""
         if not self.request.migrates:
-            return (
-                "on a GPU that needs `warm --migration`"
-                if self.request.migration is None
-                else "--no-migration is given"
-            )
+            return "--no-migration is given"
         if self.arguments.has("worker-cls") or self.arguments.count("api-server-count") > 1:
             return f"vLLM's --{'worker-cls' if self.arguments.has('worker-cls') else 'api-server-count'} is given"
         return None

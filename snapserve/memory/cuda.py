@@ -30,7 +30,7 @@ class CudaDevice:
     """One GPU, through its primary context, which is also torch's. Work runs on streams of its own."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
+        self.gpu, self._hashing, self._table = gpu, threading.Lock(), (0, 0)
         self._context = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, gpu.ordinal))
         with self.current():
             self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -54,13 +54,19 @@ class CudaDevice:
         # Pinning would fault the pages in on one thread.
         starts = range(0, memory.size, step := max(round_up(memory.size // 64, HUGE_PAGE), HUGE_PAGE))
         share_out(len(starts), core_count(), lambda numbers: [memory.populate(starts[n], step) for n in numbers])
+        with self.registered(memory.address, memory.size):
+            yield
+
+    @contextlib.contextmanager
+    def registered(self, address: int, size: int) -> Iterator[None]:
+        """The same for a range that is in memory. The process's other CUDA calls wait meanwhile."""
         with self.current():
-            call(cu.cuMemHostRegister, memory.address, memory.size, cu.CU_MEMHOSTREGISTER_PORTABLE)
+            call(cu.cuMemHostRegister, address, size, cu.CU_MEMHOSTREGISTER_PORTABLE)
         try:
             yield
         finally:
             with self.current():
-                call(cu.cuMemHostUnregister, memory.address)
+                call(cu.cuMemHostUnregister, address)
 
     def fill(self, extents: Extents, progress: Progress = no_progress) -> None:
         """Readers fill the slots of a pinned ring, each taking the one that the GPU was given longest ago."""
@@ -132,15 +138,21 @@ class CudaDevice:
     def checksums(self, addresses: Numbers, sizes: Numbers) -> Digests:
         table = np.stack([addresses, sizes], axis=1).astype(np.int64).view(np.uint8).reshape(-1)
         if count := len(addresses):
-            with self.current():
-                on_gpu = int(call(cu.cuMemAlloc, table.nbytes))
-                try:
-                    self.write(on_gpu, table.ctypes.data, table.nbytes)
-                    self.start_checksums(on_gpu, count, int(self._stream))
-                    self.read(on_gpu, table)
-                finally:
-                    cu.cuMemFree(on_gpu)
+            with self._hashing, self.current():
+                on_gpu = self._table_for(table.nbytes)
+                self.write(on_gpu, table.ctypes.data, table.nbytes)
+                self.start_checksums(on_gpu, count, int(self._stream))
+                self.read(on_gpu, table)
         return table.view(CHECKSUM)
+
+    def _table_for(self, size: int) -> int:
+        """It is kept, because freeing it would make an engine's other threads wait for the GPU."""
+        address, room = self._table
+        if room < size:
+            self._table = int(call(cu.cuMemAlloc, room := round_up(size, 2 * MIB))), room
+            if address:
+                cu.cuMemFree(address)
+        return self._table[0]
 
     def start_checksums(self, table: int, count: int, stream: int) -> None:
         """Queue work that turns each address and size of a table on the GPU into its checksum."""

@@ -122,8 +122,18 @@ class Extent(msgspec.Struct):
     tokens: int
     keys: Keys
     blocks: list[int]
-    draft: tuple[bytes, int] | None = None
-    """The key and the number of the block after those, which is still being filled."""
+    drafts: dict[bytes, int] = {}
+    """The blocks after those, which are not final. In a pause, as they will be once the step under way is done."""
+
+
+class Upcoming(_Tagged):
+    """Answered with the free blocks that the next few steps will begin to fill, by a key for their draft."""
+
+
+class Lacks(_Tagged):
+    """Answered with those of the keys that are not in the prefix cache."""
+
+    keys: Keys
 
 
 class Hottest(_Tagged):
@@ -169,6 +179,8 @@ class Adopt(_Tagged):
     landed: Keys = []
     is_rehearsal: bool = False
     """Then they stay held. It does beforehand what would lengthen the pause."""
+    journals: dict[str, list[Entry]] = {}
+    """The rest of them. A stream that cannot follow is left out of the answer."""
 
 
 class Release(_Tagged):
@@ -183,7 +195,7 @@ class Forget(_Tagged):
     """Empty the prefix cache."""
 
 
-_OnBlocks = Describe | Hottest | Freeze | Hold | Reserve | Publish | Release | Forget
+_OnBlocks = Describe | Upcoming | Lacks | Hottest | Freeze | Hold | Reserve | Publish | Release | Forget
 Order = _OnBlocks | Follow | Survey | Adopt
 
 
@@ -221,10 +233,10 @@ class Contents(_Tagged):
     checksums: list[bytes]
     on_host: bool
     changes: list[Change] = []
-    arena: str = ""
-    """A name for its memory on a GPU, which later parcels use again."""
-    pieces: bytes = b""
-    """If it has only some pieces of its blocks, a bit for each."""
+    arena: tuple[str, int] | None = None
+    """A name for its memory on a GPU, which later parcels use again, and the size of that."""
+    pieces: bytes | None = None
+    """If it has only some pieces of its blocks, their numbers, in 32 bits each."""
 
 
 class Examine(_Tagged):
@@ -237,6 +249,8 @@ class Examined(_Tagged):
     facts: Facts
     adapters: dict[int, str]
     """A hash of each one that is in memory."""
+    room: int
+    """The bytes that it can stage."""
 
 
 class Gather(_Tagged):
@@ -245,6 +259,8 @@ class Gather(_Tagged):
     as_draft: bool = False
     over: list[int] = []
     """The places in `blocks` of those whose draft the destination has."""
+    waits: bool = False
+    """For the steps that have been started."""
 
 
 class Scatter(_Tagged):
@@ -285,6 +301,7 @@ class Description(msgspec.Struct):
     block_sizes: list[int]
     facts: Facts
     obstacle: str | None
+    room: int
 
 
 # From an agent to another host's node. `Seek`, `Visit` and `Lane` each open a connection.
@@ -318,9 +335,10 @@ class Visit(_Tagged):
 
 
 class Lane(_Tagged):
-    """One of the connections that carry the blocks of the visit with this ticket."""
+    """One of the connections that carry the blocks of the visit with this ticket, or else its journals."""
 
     ticket: str
+    for_journals: bool = False
 
 
 class Fill(_Tagged):

@@ -14,8 +14,8 @@ from snapserve.memory.pages import Mapping, round_up, view
 from snapserve.migration.messages import Contents, encode
 from snapserve.units import MIB
 
-BATCH = 128 * MIB
-"""The most that a rank stages at once, unless one block is larger."""
+MOST_STAGED, MOST_ON_HOST = 512 * MIB, 128 * MIB
+"""The blocks that a rank handles at once, and how much of them goes through pinned memory. One block always may."""
 _mappings: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
 
 
@@ -42,7 +42,7 @@ class Parcel:
         if earlier and earlier.mapping.size >= contents.size:
             return cls(contents, os.dup(earlier.descriptor))
         descriptor = os.memfd_create("snapserve-parcel", os.MFD_CLOEXEC)
-        os.ftruncate(descriptor, round_up(max(contents.size, 1), BATCH))
+        os.ftruncate(descriptor, round_up(max(contents.size, 1), MOST_STAGED))
         return cls(contents, descriptor)
 
     @property

@@ -8,8 +8,9 @@ is therefore simply cut off.
 import enum
 from dataclasses import dataclass
 
-MOST_ROUNDS = 8
+MOST_ROUNDS = 12
 _FEW_BLOCKS = 0.25  # For each sequence. The last copy has a block of each in any case.
+_SHORT_SECONDS = 0.05  # What happens during the last round is caught up on while the streams stand still.
 
 
 class Step(enum.Enum):
@@ -35,6 +36,8 @@ class Copied:
     blocks: int
     sequences: int
     seconds: float
+    starts_over: bool = False
+    """It did more than the rounds before, which the next need not do again."""
 
 
 class Protocol:
@@ -65,9 +68,11 @@ class Protocol:
             self.step = Step.RELEASE if self.has_committed or self.step is Step.UNDO else Step.UNDO
 
     def _another_round_helps(self, now: float, copied: Copied) -> bool:
-        shrinks = self._last is None or copied.blocks < self._last.blocks
+        last = self._last
+        shrinks = last is None or copied.blocks < last.blocks or copied.seconds < 0.75 * last.seconds
+        is_long = copied.blocks > _FEW_BLOCKS * copied.sequences or copied.seconds > _SHORT_SECONDS
         has_time = now + 2 * copied.seconds < self.deadline
-        return copied.blocks > _FEW_BLOCKS * copied.sequences and shrinks and has_time and self.rounds < MOST_ROUNDS
+        return is_long and (shrinks or copied.starts_over) and has_time and self.rounds < MOST_ROUNDS
 
 
 _NEXT = {

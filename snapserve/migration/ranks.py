@@ -32,14 +32,12 @@ class Ranks:
                 rank.facts | {_ADAPTER + self._layout.adapters[n]: rank.adapters[n] for n in loaded}
             ).items():
                 facts[name] = facts.get(name, "") + value
-        return Description([rank.block_size for rank in ranks], facts, self._layout.obstacle)
+        room = min(rank.room for rank in ranks)
+        return Description([rank.block_size for rank in ranks], facts, self._layout.obstacle, room)
 
-    def gather(
-        self, blocks: list[int], on_host: bool, as_draft: bool = False, over: Sequence[int] = ()
-    ) -> list[Parcel]:
+    def gather(self, request: messages.Gather) -> list[Parcel]:
         """Good until the next call."""
-        # Kept, so that their memory stays mapped.
-        self._last = self._ask_all(messages.Gather(blocks, on_host, as_draft, list(over)))
+        self._last = self._ask_all(request)  # Kept, so that their memory stays mapped.
         return self._last
 
     def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:

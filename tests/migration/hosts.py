@@ -24,8 +24,10 @@ from tests.fleet import fleets
 ROOT = Path(__file__).parents[2]
 VLLM = [*fleets.VLLM, "--max-num-seqs", "24", "--worker-extension-cls", "tests.migration.levers.Levers"]
 VLLM += ["--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-VLLM += ["--dtype", "float32", "--enable-lora", "--max-lora-rank", "8", "--enable-scale-out"]
-OPTIONS = ["--name", "m", "--migration", *fleets.OPTIONS]
+# In float32 the batch does not change the tokens. On a GPU, LoRA needs half precision.
+LORA = ["--enable-lora", "--max-lora-rank", "8", *["--dtype", "bfloat16"] * HAS_GPU]
+VLLM += ["--dtype", "float32", "--enable-scale-out", *(["--block-size", "32"] if HAS_GPU else LORA)]
+OPTIONS = ["--name", "m", *fleets.OPTIONS]
 _IN_USE = re.compile(r'^vllm:(?:kv_cache_usage_perc|num_requests_\w+ing)\{replica="(.*?)".*\} (.*)', re.M)
 TEXT = "The quick brown fox jumps over the lazy dog, and the dog does not mind at all. " * 2
 
@@ -47,7 +49,7 @@ class Host(Command):
     def __init__(self, home):
         super().__init__(home)
         self.environment |= {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-        self.environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+        self.environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "TRITON_F32_DEFAULT": "ieee"}
         self.levers, self.url, self.agent = home / "levers", None, None
 
     def __enter__(self):

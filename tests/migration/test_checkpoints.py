@@ -8,12 +8,11 @@ from snapserve.snapshot.image import Image
 from snapserve.snapshot.packs import ChunkIndex, list_packs
 from snapserve.snapshot.store import Store
 from tests.command import ask
-from tests.conftest import HAS_GPU
 from tests.migration.hosts import TEXT, completion, finished, under_way, undisturbed
 
 pytestmark = pytest.mark.vllm
 
-BLOCK = 16 if HAS_GPU else 32
+BLOCK = 32
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ import pytest
 
 from tests.checkpoints import write_adapter
 from tests.command import status
+from tests.conftest import HAS_GPU
 from tests.migration.hosts import TEXT, chat, completion, finished, kill, under_way, undisturbed
 from tests.migration.link import Link
 
@@ -31,7 +32,7 @@ def running(new_host):
             with contextlib.closing(Link(node.stdout.readline().strip())) as link:
                 here.environment |= {"SNAPSERVE_REMOTE": link.address}
                 starting = ThreadPoolExecutor(1).submit(there.warm, "--replicas", 0, "--standby", 1, vllm=ASYNC)
-                here.warm("--replicas", 1, vllm=ASYNC)
+                here.warm("--replicas", 1, *["--standby-depth", "checkpoint"] * HAS_GPU, vllm=ASYNC)
                 starting.result()
                 # It keeps that standby for its load, and starts no other.
                 there.warm("--standby", 0, "--max-replicas", 1, vllm=ASYNC)
@@ -78,6 +79,7 @@ def test_a_cut_link_loses_no_stream_and_leaks_no_block(hosts, step):
         host.assert_nothing_leaks()
 
 
+@pytest.mark.skipif(HAS_GPU, reason="these engines have no LoRA")
 def test_an_adapter_follows_its_request(hosts, tmp_path):
     here, requests = hosts.here, [completion(model="tuned")]
     adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(tmp_path / "adapter"))}

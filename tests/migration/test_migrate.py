@@ -12,7 +12,7 @@ from snapserve.migration.messages import STREAM_HEADER
 from tests.checkpoints import write_adapter
 from tests.command import ask, request, status, wait_until
 from tests.conftest import HAS_GPU
-from tests.migration.hosts import TEXT, Client, chat, completion, finished, kill, under_way, undisturbed
+from tests.migration.hosts import LORA, TEXT, Client, chat, completion, finished, kill, under_way, undisturbed
 
 pytestmark = pytest.mark.vllm
 
@@ -125,6 +125,14 @@ def test_a_dropped_block_is_detected_and_would_have_changed_the_answer(host):
     assert finished(host, clients) != host.expected[:1]
 
 
+@pytest.mark.gpu
+def test_between_gpus_that_cannot_read_each_other_blocks_go_through_the_host(host):
+    clients = under_way(host, PAIR)
+    host.pull("out of reach")
+    report = host.json("migrate", host.serving.id)
+    assert (report["requests"], report["recomputed_tokens"]) == (2, 0) and finished(host, clients) == host.expected
+
+
 @pytest.mark.parametrize("step", STEPS)
 def test_a_preemption_and_a_client_that_leaves_disturb_nobody_else(host, step):
     *clients, leaving = under_way(host, [*PAIR, completion(2000)])
@@ -207,7 +215,7 @@ def test_waiting_and_half_prefilled_requests_move_with_their_adapter_at_tensor_p
     narrow = ["--max-num-seqs", 2, "--max-num-batched-tokens", 16]
     ranks = 1 if HAS_GPU else 2
     with new_host() as host:
-        host.warm("--replicas", 1, "--standby", 1, vllm=[*narrow, "-tp", ranks])
+        host.warm("--replicas", 1, "--standby", 1, vllm=[*narrow, "-tp", ranks, *LORA * HAS_GPU])
         adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(tmp_path / "adapter"))}
         assert status(host.url, "/v1/load_lora_adapter", adapter) == 200
         requests = [completion(300, model="tuned"), completion(8, prompt=TEXT * 16), completion(100)]

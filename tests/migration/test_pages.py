@@ -5,6 +5,7 @@ import torch
 
 from snapserve.errors import DamagedError
 from snapserve.migration.pages import Pages
+from snapserve.migration.parcel import Parcel
 
 BLOCKS, LAYERS, PAGE = 9, 3, 4096
 
@@ -17,13 +18,21 @@ def cache(layout, device, seed):
     return [layer.clone() if layout == "apart" else layer for layer in whole.view(LAYERS, BLOCKS, PAGE)]
 
 
+def sent(parcel):
+    """A copy, because one process cannot pin the same memory for both ends."""
+    if not parcel.contents.on_host:
+        return parcel
+    (copy := Parcel.blank(parcel.contents)).data[:] = parcel.data
+    return copy
+
+
 @pytest.mark.parametrize("on_host", [False, True], ids=["direct", "staged"])
 @pytest.mark.parametrize("layout", ["layer by layer", "block by block", "apart"])
 def test_the_bytes_are_identical_afterwards_and_no_other_block_changes(device, layout, on_host):
     theirs, ours, expected = cache(layout, device, 1), cache(layout, device, 2), cache(layout, device, 2)
     source, destination = Pages(theirs), Pages(ours)
     for origins, places in (([7, 0, 3], [1, 8, 2]), ([5], [0])):
-        destination.scatter(parcel := source.gather(origins, on_host), places)
+        destination.scatter(parcel := sent(source.gather(origins, on_host)), places)
         for layer, origin in zip(expected, theirs, strict=True):
             layer[places] = origin[origins]
     assert all(map(torch.equal, ours, expected))
@@ -38,13 +47,15 @@ def test_the_bytes_are_identical_afterwards_and_no_other_block_changes(device, l
 def test_of_a_block_that_was_sent_unfinished_only_what_is_new_is_sent_again(device, layout):
     theirs, ours = cache(layout, device, 1), cache(layout, device, 2)
     source, destination = Pages(theirs), Pages(ours)
-    destination.scatter(source.gather([4, 6], True, as_draft=True), [1, 2])
-    destination.scatter(unchanged := source.gather([4], True, over=[0]), [1])
+    destination.scatter(sent(source.gather([4, 6], True, as_draft=True)), [1, 2])
+    destination.scatter(unchanged := sent(source.gather([4], True, over=[0])), [1])
     assert unchanged.contents.size == 0
     for layer in theirs:
         layer[6, 1024:1100] += 1
-    destination.scatter(parcel := source.gather([3, 6], True, over=[1]), [5, 2])
+    destination.scatter(parcel := sent(source.gather([3, 6], True, over=[1])), [5, 2])
     assert parcel.contents.size == LAYERS * (PAGE + 512)
     assert all(torch.equal(layer[[1, 2, 5]], origin[[4, 6, 3]]) for layer, origin in zip(ours, theirs, strict=True))
     with pytest.raises(DamagedError, match="1 of 2"):
         destination.scatter(parcel, [5, 8])
+    for pages in (source, destination):
+        pages.rest()

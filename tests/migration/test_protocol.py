@@ -70,7 +70,7 @@ def test_rounds_end(blocks, deadline, rounds):
     protocol, copied = Protocol(deadline), iter(blocks)
     protocol.succeeded(0)
     while protocol.step is Step.COPY:
-        protocol.succeeded(protocol.rounds + 1, Copied(next(copied), 1, 1))
+        protocol.succeeded(protocol.rounds + 1, Copied(count := next(copied), 1, count / 900))
     assert (protocol.step, protocol.rounds) == (Step.HOLD, rounds)
 
 

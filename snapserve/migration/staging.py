@@ -1,0 +1,90 @@
+"""The memory that a rank's parcels pass through. Changing it stalls decoding, so a migration keeps it."""
+
+import contextlib
+import functools
+import mmap
+import secrets
+from collections import Counter
+
+import torch
+
+from snapserve.errors import SnapserveError
+from snapserve.memory import torch_memory
+from snapserve.memory.device import Arena
+from snapserve.memory.pages import Mapping
+from snapserve.migration.messages import Contents
+from snapserve.migration.parcel import MOST_STAGED, OutOfReach, Parcel
+from snapserve.units import MIB
+
+_SLAB = 16 * MIB  # Pinning more at once takes longer than a step can wait.
+
+
+class Staging:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.is_on_gpu = device, device.type == "cuda"
+        if self.is_on_gpu:
+            from snapserve.memory.cuda import cuda_device
+
+            self.gpu = cuda_device(device.index)
+        self._outgoing: Parcel | None = None
+        self._scratch = torch.empty(0, dtype=torch.uint8, device=device)
+        self._shared: tuple[tuple[str, int], Arena, torch.Tensor] | None = None
+        self._mapped: dict[tuple[str, int], torch.Tensor] = {}
+        self._pinned: Counter[Mapping] = Counter()
+        self._pins = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._pins.close()
+
+    @functools.cached_property
+    def room(self) -> int:
+        """The bytes that it can take at once, and leave the engine its own headroom."""
+        return min(MOST_STAGED, torch.cuda.mem_get_info(self._device)[0] // 4) if self.is_on_gpu else MOST_STAGED
+
+    def scratch(self, size: int) -> torch.Tensor:
+        if len(self._scratch) < size:
+            self._scratch = torch.empty(max(size, self.room), dtype=torch.uint8, device=self._device)
+        return self._scratch[:size]
+
+    def for_a_gpu(self, contents: Contents) -> tuple[Parcel, torch.Tensor]:
+        """It overwrites the parcel before it."""
+        if self._shared is None or len(self._shared[2]) < contents.size:
+            arena: Arena = self.gpu.create_arena(size := max(contents.size, self.room))
+            self._shared = (secrets.token_hex(8), size), arena, self._as_tensor(arena, size)
+        contents.arena, arena, whole = self._shared
+        return Parcel(contents, arena.share()), whole[: contents.size]
+
+    def for_the_host(self, contents: Contents) -> tuple[Parcel, torch.Tensor]:
+        """It overwrites the parcel before it."""
+        self._outgoing = Parcel.blank(contents, self._outgoing)
+        return self._outgoing, self._on_host(self._outgoing)
+
+    def arrived(self, parcel: Parcel) -> torch.Tensor:
+        if (name := parcel.contents.arena) is None:
+            return self._on_host(parcel)
+        if name not in self._mapped:
+            try:
+                self._mapped = {name: self._as_tensor(self.gpu.map_arena(parcel.descriptor, name[1]), name[1])}
+            except (SnapserveError, RuntimeError) as error:
+                raise OutOfReach(str(error)) from None
+        return self._mapped[name][: parcel.contents.size]
+
+    @staticmethod
+    def copy(out: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        """On the current stream. No single copy may span two slabs."""
+        torch._foreach_copy_(out.split(_SLAB), source.split(_SLAB), non_blocking=True)
+        return out
+
+    def _on_host(self, parcel: Parcel) -> torch.Tensor:
+        mapping, size = parcel.mapping, parcel.contents.size
+        starts = range(self._pinned[mapping], size, _SLAB)
+        self._pinned[mapping] += 0  # It stays mapped for the next one.
+        for start in starts if self.is_on_gpu else ():
+            mapping.advise(mmap.MADV_DONTFORK)
+            mapping.populate(start, _SLAB)
+            self._pins.enter_context(self.gpu.registered(mapping.address + start, _SLAB))
+            self._pinned[mapping] = start + _SLAB
+        return torch.from_numpy(parcel.data)
+
+    def _as_tensor(self, arena: Arena, size: int) -> torch.Tensor:
+        return torch_memory.as_bytes(torch_memory.adopt(arena, size, self._device))
