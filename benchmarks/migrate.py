@@ -10,6 +10,7 @@ The destination is idle until the requests commit.
 
 import argparse
 import asyncio
+import gc
 import json
 import random
 import statistics
@@ -29,7 +30,7 @@ from snapserve.snapshot.store import Store
 
 _CASES = [f"{way}:32:4096" for way in ("direct", "tcp", STOP_AND_COPY, RECOMPUTE, "checkpoint")]
 _CASES += ["direct:8:16384", "tcp:8:16384", "idle:32:256", "lone:1:4096"]
-_USUAL_TOKENS, _LONE_TOKENS = 32, 600
+_USUAL_TOKENS, _LONE_TOKENS = 32, 1000
 _PLAIN = "plain"
 Figures = dict[str, float]
 
@@ -37,6 +38,7 @@ Figures = dict[str, float]
 class Bench:
     def __init__(self, here: Host, there: Host, node: str) -> None:
         self.here, self.there, self._node = here, there, node
+        asking.peers([node])  # It imports what would stall this client later.
         self._began: dict[str, float] = {}
 
     def reset(self, name: str = NAME) -> str:
@@ -60,6 +62,8 @@ class Bench:
 
     async def observe(self, way: str, streams: int, context: int) -> Figures:
         replica = self.reset()
+        gc.collect()
+        gc.freeze()  # A stall in this client would count as a pause.
         async with decoding(self.here.url, streams, context) as times:
             await tokens_after(times, 0, 4)
             await tokens_after(times, calm := time.perf_counter(), _USUAL_TOKENS)

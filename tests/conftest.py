@@ -5,6 +5,7 @@ import pytest
 from snapserve.snapshot.store import Store
 
 HAS_GPU = os.path.exists("/dev/nvidiactl")
+os.environ["TRITON_F32_DEFAULT"] = "ieee"  # So that in float32 the batch does not change the tokens.
 
 
 def pytest_runtest_setup(item):

@@ -164,7 +164,7 @@ class Blocks:
             self._arrivals[name] = arrival
             return 0
         scheduler.start(request, blocks, kept := min(tokens, len(blocks) * size))
-        return (length - 1 if outputs else tokens) - kept
+        return (length - 1 if scheduler.outputs(request) else tokens) - kept
 
 
 @functools.cache

@@ -17,7 +17,7 @@ logger = logging.getLogger("snapserve")
 
 _FLUSH_SECONDS = 0.02  # Steps that make no event, as when the answer is not streamed, are sent this often.
 _BEGIN_SECONDS = 10
-_REPLAYED_AT_ONCE = 32
+_REPLAYED_AT_ONCE = 16
 _OVERTAKEN_TURNS = 100
 _current: contextvars.ContextVar["_Stream | None"] = contextvars.ContextVar("snapserve stream", default=None)
 _is_asked_to_abort = contextvars.ContextVar("snapserve abort", default=False)
@@ -28,6 +28,12 @@ class _Sequence:
     request: str
     prompt: bytes
     outputs: list[int] = field(default_factory=list)
+    _given: int = 0
+
+    def news(self) -> list[int]:
+        """The output that the core has not been given."""
+        news, self._given = self.outputs[self._given :], len(self.outputs)
+        return news
 
 
 class _Stream:
@@ -88,7 +94,7 @@ class _Stream:
                 self._body.clear()
             if is_last:
                 self.put(End())
-        if not self.is_replaying or self.is_over:
+        if not self.is_replaying or self.is_over or len(self._frames) >= _REPLAYED_AT_ONCE:
             await self.flush()
 
 
@@ -97,6 +103,7 @@ class Streams:
         self._frontend = upstream.Frontend(app)
         self._engine = upstream_requests.Requests(app, self._on_request, self._on_output)
         self._streams: dict[str, _Stream] = {}
+        self._turns = asyncio.Lock()
         self._owners: dict[str, tuple[_Stream, str]] = {}
 
     @staticmethod
@@ -199,7 +206,8 @@ class Streams:
                 sequence.outputs += entry.tokens
                 self._engine.replay(sequence.request, entry)
             if not number % _REPLAYED_AT_ONCE:
-                await asyncio.sleep(0)
+                async with self._turns:  # One stream in each turn of the loop, or running streams would stall.
+                    await asyncio.sleep(0)
         await self._abort_ended(stream)
         return True
 
@@ -254,7 +262,7 @@ class Streams:
                 await held.enter_async_context(stream.joining)
                 stream.is_held = order.is_rehearsal
             requests = {
-                sequence.request: (sequence.outputs, order.streams[name].get(key))
+                sequence.request: (sequence.news(), order.streams[name].get(key))
                 for name, stream in streams.items()
                 for key, sequence in stream.sequences.items()
             }

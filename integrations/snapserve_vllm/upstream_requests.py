@@ -127,7 +127,7 @@ def _step_of(output: Any) -> Step | None:
     logprobs, prefill = output.new_logprobs, output.prefill_stats
     return Step(
         "",
-        list(output.new_token_ids),
+        tuple(output.new_token_ids),
         logprobs and (logprobs[0].tolist(), logprobs[1].tolist(), logprobs[2].tolist()),
         None if output.finish_reason in (None, FinishReason.ABORT) else int(output.finish_reason),
         output.stop_reason,

@@ -165,8 +165,8 @@ class Scheduler:
 
     def give_outputs(self, request: Request, outputs: list[int]) -> int:
         """As outputs, because in the prompt they would count otherwise for penalties. Returns its length."""
-        if news := outputs[request.num_output_tokens :]:
-            request.append_output_token_ids(news)
+        if outputs:
+            request.append_output_token_ids(outputs)
             # Only a preempted request may come to its first step with outputs.
             request.num_preemptions, request.prefill_stats = 1, None
             self._behind_grammar |= {request.request_id} if request.use_structured_output else set()

@@ -26,6 +26,7 @@ from snapserve.migration import crossing, messages
 from snapserve.migration.messages import HTTP, Decoded, Description, Fill, Lane, Offer, Seek, Visit
 from snapserve.migration.parcel import Parcel
 from snapserve.multicast import trust
+from snapserve.multicast.transport import TCP
 from snapserve.multicast.wire import PeerError, Wire
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class _RemotePort:
     is_remote = True
 
     def __init__(self, address: str, peers: Peers, visit: Visit) -> None:
-        self._address, self._peers = address, peers
+        self._address, self._peers, self._transport = address, peers, peers.transport
         self._visit = msgspec.structs.replace(visit, ticket=secrets.token_hex(16))
         self._wires: list[Wire] = []
         """For orders, for journals, and then the lanes."""
@@ -82,9 +83,10 @@ class _RemotePort:
     def _deliver(self, parcels: list[Parcel], blocks: list[int]) -> None:
         def send(wire: Wire, fills: list[Fill]) -> None:
             for fill in fills:
-                crossing.give(wire, parcels, fill)
+                if crossing.give(wire, parcels, fill) == TCP:
+                    self._transport = TCP
 
-        list(self._senders.map(send, self._wires[2:], crossing.shares(parcels, _LANES, self._peers.transport)))
+        list(self._senders.map(send, self._wires[2:], crossing.shares(parcels, _LANES, self._transport)))
         self._exchange(messages.Deliver([parcel.contents for parcel in parcels], blocks))
 
     async def ask(self, order: messages.Order, kind: type[Decoded] | Any) -> Decoded:

@@ -85,7 +85,9 @@ class Courier:
             fitting = (until - started) * (self.rate or math.inf) / self.block_size
             if not fitting >= 1:
                 break
-            keys = self._next(min(self._batch, fitting, self._most_on_host if self._on_host else self.most))
+            # On a GPU, larger batches would slow the decoding beside them.
+            most = self.most if waits and not self._on_host else min(self._batch, self._most_on_host)
+            keys = self._next(min(most, fitting))
             size = await self._send(debts := [self.owed.pop(key) for key in keys], waits)
             self._drafts |= {debt.origin: key for key, debt in zip(keys, debts, strict=True) if debt.is_draft}
             landed += keys

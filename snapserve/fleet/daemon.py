@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
+import gc
 import logging
 import os
 import signal
@@ -157,6 +159,7 @@ class Daemon:
     async def _warm(self, client: _Client, request: Warm) -> None:
         deployment = await self._agent.warm(request, client.say)
         report = self._agent.report(deployment)
+        _spare_the_collector()
         if request.build_only:
             await self._agent.remove(deployment)
         await client.send(report)
@@ -168,6 +171,12 @@ class Daemon:
                 await operations.leave([deployment])
                 await self._agent.remove(deployment)
             await client.send(Done())
+
+
+@functools.cache
+def _spare_the_collector() -> None:
+    """Once all is imported. Or each full collection would stall every stream while it walks those modules."""
+    gc.freeze()
 
 
 def main(home: Path) -> None:

@@ -140,6 +140,7 @@ class Migration:
             if stream.owner and stream.owner.replica is self._source and stream.transcript.is_movable:
                 self._destination.running += 1
                 self._all.append(_Move(stream, stream.owner, stream.open_shadow(self._destination)))
+                await asyncio.sleep(0.001)  # All at once would stall the gateway.
         for move in self._all:
             await move.shadow.opened.wait()
 

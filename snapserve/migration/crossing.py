@@ -10,12 +10,14 @@ from snapserve.migration.messages import Fill, decode, encode
 from snapserve.migration.parcel import Parcel
 from snapserve.multicast import lanes
 from snapserve.multicast.messages import Cancel, Guest, Open
+from snapserve.multicast.transport import TCP
 from snapserve.multicast.wire import SILENCE_SECONDS, PeerError, Wire
 from snapserve.snapshot.manifest import CHUNK
 
 _PIECE = 1 << 18
 _LONGEST = 1 << 28
 _BEAT_SECONDS = 1
+_DRAINING_SECONDS = 30  # For what a slow link still has in its buffers.
 
 
 def say(wire: Wire, message: object) -> None:
@@ -38,6 +40,7 @@ class _Chunks:
     def __init__(self, address: int, size: int) -> None:
         self.closing = contextlib.ExitStack()
         self._address, self._size, self._count = address, size, -(-size // CHUNK)
+        self.whole = view(address, size)
         self._unasked, self._filled = iter(range(self._count)), 0
 
     def find(self, digest: bytes) -> int | None:
@@ -95,21 +98,30 @@ def _chunks(parcels: list[Parcel], fill: Fill) -> _Chunks:
     return _Chunks(parcels[fill.rank].mapping.address + fill.start, fill.end - fill.start)
 
 
-def give(wire: Wire, parcels: list[Parcel], fill: Fill) -> None:
-    """Returns when it has arrived."""
-    say(wire, fill)
+def give(wire: Wire, parcels: list[Parcel], fill: Fill) -> str:
+    """Returns when it has arrived, with the transport that was used."""
     with (chunks := _chunks(parcels, fill)).closing:
-        lanes.serve(wire, chunks, wire.receive(Open))
+        if fill.transport == TCP:  # Asking for each chunk would take longer than a last copy's bytes do.
+            wire.send(Guest(encode(fill)), chunks.whole)
+        else:
+            say(wire, fill)
+            lanes.serve(wire, chunks, wire.receive(Open))
+    return decode(hear(wire, _DRAINING_SECONDS), str)
 
 
 def take(wire: Wire, parcels: list[Parcel], patience: float = 0) -> str:
     """What one `give` sends. Returns the transport that was used."""
     fill: Fill = decode(hear(wire, patience), Fill)
     with (chunks := _chunks(parcels, fill)).closing:
-        agreed, _ = lanes.agree_as_receiver(wire, chunks, Open("blocks", ["0" * 64], fill.lane), fill.transport)
-        lanes.receive(wire, chunks, agreed, chunks)
-    wire.send(Cancel())
-    return agreed.name
+        if (used := fill.transport) == TCP:
+            wire.read_into(chunks.whole)
+        else:
+            agreed, _ = lanes.agree_as_receiver(wire, chunks, Open("blocks", ["0" * 64], fill.lane), fill.transport)
+            lanes.receive(wire, chunks, agreed, chunks)
+            wire.send(Cancel())
+            used = agreed.name
+    say(wire, used)
+    return used
 
 
 def pump(wire: Wire, local: socket.socket) -> None:

@@ -25,11 +25,12 @@ class Began(_Tagged):
     """A hash of its tokens."""
 
 
-class Step(_Tagged):
+class Step(_Tagged, gc=False):
     """What the engine gave one sequence in one step. The same steps always make the same events."""
 
     sequence: str
-    tokens: list[int]
+    tokens: tuple[int, ...]
+    """Not a list, so that the gateway's garbage collector need not walk the journals."""
     logprobs: tuple[list[list[int]], list[list[float]], list[int]] | None = None
     finish: int | None = None
     stop: int | str | None = None
@@ -214,7 +215,7 @@ class SurveyRequests(_Tagged):
 
 class AdoptRequests(_Tagged):
     requests: dict[str, tuple[list[int], Kv | None]]
-    """Each one's output so far."""
+    """With the output that each has not been given."""
     landed: Keys
     is_rehearsal: bool
 

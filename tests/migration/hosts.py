@@ -16,8 +16,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from snapserve.fleet import channel, client
 from snapserve.fleet.messages import ListReplicas, Report
-from tests.checkpoints import VOCABULARY, write_llama
-from tests.command import Command, ask, request, wait_until
+from tests.checkpoints import VOCABULARY, write_adapter, write_llama
+from tests.command import Command, ask, request, status, wait_until
 from tests.conftest import HAS_GPU
 from tests.fleet import fleets
 
@@ -49,7 +49,7 @@ class Host(Command):
     def __init__(self, home):
         super().__init__(home)
         self.environment |= {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-        self.environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "TRITON_F32_DEFAULT": "ieee"}
+        self.environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         self.levers, self.url, self.agent = home / "levers", None, None
 
     def __enter__(self):
@@ -119,6 +119,13 @@ class Host(Command):
             return sum(float(n) for replica, n in found if replica != but) + sum(r.running for r in replicas)
 
         wait_until(lambda: not in_use(), 30)
+
+
+def tuned(host, folder):
+    """Loads an adapter, and returns its name."""
+    adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(folder / "adapter"))}
+    assert status(host.url, "/v1/load_lora_adapter", adapter) == 200
+    return "tuned"
 
 
 def kill(replica):

@@ -58,7 +58,7 @@ def on_scatter(pages, parcel, blocks):
     if pulled("drop a block"):
         os.pwrite(parcel.descriptor, bytes(pages.block_size), 0)
     if pulled("out of reach") and parcel.contents.arena:
-        parcel.descriptor = -1
+        parcel.descriptor = sys.stdout.fileno()
     if pulled("check nothing"):
         pages._checksums = lambda *_: pages.__dict__.pop("_checksums") and parcel.contents.checksums
 

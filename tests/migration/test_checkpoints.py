@@ -75,7 +75,8 @@ def test_what_was_running_or_cached_goes_on_without_a_prefill_once_everything_ha
 
 def test_only_the_owner_can_read_a_checkpoint_even_after_gc_has_moved_it(host):
     store = Store(host.home)
-    go_on(host, TEXT * 9)
+    for prompt in (TEXT * 2, TEXT[::-1] * 7):
+        go_on(host, prompt)
     host("checkpoint", host.serving.id, "--name", "mine")
     before = {pack for pack, _ in packs_of(store, "mine")[1]}
     host("scale", 0)

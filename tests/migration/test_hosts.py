@@ -9,10 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.checkpoints import write_adapter
 from tests.command import status
 from tests.conftest import HAS_GPU
-from tests.migration.hosts import TEXT, chat, completion, finished, kill, under_way, undisturbed
+from tests.migration.hosts import TEXT, chat, completion, finished, kill, tuned, under_way, undisturbed
 from tests.migration.link import Link
 
 pytestmark = pytest.mark.vllm
@@ -81,9 +80,7 @@ def test_a_cut_link_loses_no_stream_and_leaks_no_block(hosts, step):
 
 @pytest.mark.skipif(HAS_GPU, reason="these engines have no LoRA")
 def test_an_adapter_follows_its_request(hosts, tmp_path):
-    here, requests = hosts.here, [completion(model="tuned")]
-    adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(tmp_path / "adapter"))}
-    assert status(here.url, "/v1/load_lora_adapter", adapter) == 200
+    here, requests = hosts.here, [completion(model=tuned(hosts.here, tmp_path))]
     expected, clients = undisturbed(here, requests), under_way(here, requests)
     assert here.json("migrate", here.serving.id, "--to", hosts.link.address)["requests"] == 1
     assert finished(here, clients) == expected != hosts.expected[:1]

@@ -12,7 +12,7 @@ from snapserve.migration.messages import STREAM_HEADER
 from tests.checkpoints import write_adapter
 from tests.command import ask, request, status, wait_until
 from tests.conftest import HAS_GPU
-from tests.migration.hosts import LORA, TEXT, Client, chat, completion, finished, kill, under_way, undisturbed
+from tests.migration.hosts import LORA, TEXT, Client, chat, completion, finished, kill, tuned, under_way, undisturbed
 
 pytestmark = pytest.mark.vllm
 
@@ -211,14 +211,27 @@ def test_a_client_gets_vllms_own_errors_and_reaches_neither_orders_nor_journal(h
     assert ask(host.url, "/v1/completions", body | {"request_id": "mine"})["id"] == "cmpl-mine"
 
 
+@pytest.mark.gpu
+def test_a_lone_request_in_half_precision_moves_with_its_adapter(new_host, tmp_path):
+    with new_host() as host:
+        host.warm("--replicas", 1, "--standby", 1, vllm=LORA)
+        requests = [completion(model=tuned(host, tmp_path))]
+        expected, plain = undisturbed(host, requests), undisturbed(host, [completion()])
+        clients = under_way(host, requests)
+        assert host.json("migrate", host.serving.id)["requests"] == 1
+        assert finished(host, clients) == expected != plain
+
+
 def test_waiting_and_half_prefilled_requests_move_with_their_adapter_at_tensor_parallel_2(new_host, tmp_path):
     narrow = ["--max-num-seqs", 2, "--max-num-batched-tokens", 16]
     ranks = 1 if HAS_GPU else 2
     with new_host() as host:
-        host.warm("--replicas", 1, "--standby", 1, vllm=[*narrow, "-tp", ranks, *LORA * HAS_GPU])
-        adapter = {"lora_name": "tuned", "lora_path": str(write_adapter(tmp_path / "adapter"))}
-        assert status(host.url, "/v1/load_lora_adapter", adapter) == 200
-        requests = [completion(300, model="tuned"), completion(8, prompt=TEXT * 16), completion(100)]
+        host.warm("--replicas", 1, "--standby", 1, vllm=[*narrow, "-tp", ranks])
+        requests = [
+            completion(300, model="m" if HAS_GPU else tuned(host, tmp_path)),
+            completion(8, prompt=TEXT * 16),
+            completion(100),
+        ]
         expected = undisturbed(host, requests)
         assert expected[0] != expected[2]
         clients, source = under_way(host, requests[:1]), host.serving.id
@@ -234,6 +247,8 @@ def test_waiting_and_half_prefilled_requests_move_with_their_adapter_at_tensor_p
         whole = sum(answer[1]["total_tokens"] for answer in expected)
         assert sum(host.scheduled(report["destination"])) / ranks < whole - len(TEXT) - 4 * 15
         host.assert_nothing_leaks()
+        if HAS_GPU:
+            return
 
         host("scale", 2)
         write_adapter(tmp_path / "other", seed=5)

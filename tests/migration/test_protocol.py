@@ -91,7 +91,7 @@ def test_a_client_gets_each_event_once_and_in_order_wherever_replicas_break_off(
         frames = [*(Began(str(choice), b"") for choice in range(len(lengths))), HEAD]
         for at, choice in enumerate(order):
             if (number := order[:at].count(choice)) >= transcript.outputs.get(str(choice), 0):
-                frames.append(messages.Step(str(choice), [number]))
+                frames.append(messages.Step(str(choice), (number,)))
             frames.append(event(choice, number, created=replica))
         frames += [Body(b"[DONE]"), End()]
         leg, replica = Leg(), replica + 1
@@ -156,7 +156,7 @@ def test_a_held_journal_grows_only_to_its_limits():
     transcript, leg = Transcript(), Leg()
     leg.backlog += [Began("0", b""), HEAD]
     transcript.advance(leg, may_speak=True)
-    leg.backlog += [frame for number in range(3) for frame in (messages.Step("0", [number]), event(0, number))]
+    leg.backlog += [frame for number in range(3) for frame in (messages.Step("0", (number,)), event(0, number))]
     assert transcript.advance(leg, True, limits={}) == []
     assert transcript.advance(leg, True, limits={"0": 2}) == [event(0, 0), event(0, 1)]
     assert transcript.outputs == {"0": 2} and transcript.advance(leg, True) == [event(0, 2)]
