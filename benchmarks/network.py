@@ -1,6 +1,7 @@
 """Test hosts: network namespaces on bridges, with shaped links and no route out. Run under `scripts/offline`."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -13,12 +14,17 @@ _SUBNETS = ("192.0.2", "198.51.100")
 
 
 class Namespace:
-    def __init__(self, undo: contextlib.ExitStack) -> None:
+    def __init__(self, undo: contextlib.ExitStack, name: str | None = None) -> None:
+        """With a `name` it is a whole machine: it has that host name, and sees only its own processes."""
         self._undo = undo
-        holder = ["unshare", "--net", "sh", "-c", "ip link set lo up; echo; exec cat"]
+        apart = ["--uts", "--pid", "--mount-proc", "--kill-child"] if name else []
+        script = 'ip link set lo up; [ -z "$1" ] || echo "$1" >/proc/sys/kernel/hostname; echo; read -r _'
+        holder = ["unshare", "--net", *apart, "bash", "-c", script, "_", name or ""]
         self._holder = self._keep(subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         self._holder.stdout.readline()
         self.pid = self._holder.pid
+        kinds = {"net": "net"} | ({"uts": "uts", "mount": "mnt", "pid": "pid_for_children"} if name else {})
+        self.entry = ["nsenter", *(f"--{kind}=/proc/{self.pid}/ns/{file}" for kind, file in kinds.items()), "--wd=."]
 
     def _keep(self, process: Any) -> Any:
         self._undo.enter_context(process)
@@ -26,8 +32,22 @@ class Namespace:
         return process
 
     def start(self, *command: object, **settings: Any) -> Any:
-        words = ["nsenter", f"--net=/proc/{self.pid}/ns/net", *map(str, command)]
-        return self._keep(subprocess.Popen(words, text=True, **settings))
+        return self._keep(subprocess.Popen([*self.entry, *map(str, command)], text=True, **settings))
+
+    def kill(self) -> None:
+        """A whole machine takes all its processes with it."""
+        self._holder.kill()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """This thread, and those that it starts, use its network meanwhile."""
+        with open("/proc/thread-self/ns/net") as back, open(f"/proc/{self.pid}/ns/net") as there:
+            if ctypes.CDLL(None).setns(there.fileno(), 0):
+                raise RuntimeError("The namespace cannot be entered.")
+            try:
+                yield
+            finally:
+                ctypes.CDLL(None).setns(back.fileno(), 0)
 
     def run(self, *commands: str) -> None:
         if self.start("sh", "-ec", "; ".join(commands)).wait():
@@ -35,8 +55,10 @@ class Namespace:
 
 
 class Host(Namespace):
-    def __init__(self, undo: contextlib.ExitStack, switch: Namespace, number: int, links: int, home: Path) -> None:
-        super().__init__(undo)
+    def __init__(
+        self, undo: contextlib.ExitStack, switch: Namespace, number: int, links: int, home: Path, name: str | None
+    ) -> None:
+        super().__init__(undo, name)
         self._switch, self._number, self.home = switch, number, home
         self.ips = [f"{subnet}.{number + 1}" for subnet in _SUBNETS[:links]]
         self.address = f"{self.ips[0]}:7457"
@@ -76,11 +98,11 @@ class Host(Namespace):
 
 
 @contextlib.contextmanager
-def network(folder: Path, count: int, rate: str, links: int = 1) -> Iterator[list[Host]]:
+def network(folder: Path, count: int, rate: str | None, links: int = 1, whole: bool = False) -> Iterator[list[Host]]:
     with contextlib.ExitStack() as undo:
         switch = Namespace(undo)
         switch.run(*(f"ip link add b{link} up type bridge" for link in range(links)))
-        hosts = [Host(undo, switch, number, links, folder / f"host{number}") for number in range(count)]
+        hosts = [Host(undo, switch, n, links, folder / f"host{n}", f"host{n}" if whole else None) for n in range(count)]
         for host in hosts:
             host.shape(rate, rate)
         yield hosts

@@ -10,7 +10,9 @@ LAYERS = [
     "snapserve.multicast",
     "snapserve.migration",
     "snapserve.fleet",
+    "snapserve.cluster",
     "snapserve_vllm",
+    "snapserve_ray",
     "snapserve.cli",
 ]
 
@@ -32,3 +34,9 @@ def test_imports_run_one_way():
 def test_only_the_upstream_files_import_vllm():
     modules = {module for module, name in imports() if name.split(".")[0] == "vllm"}
     assert modules == {f"snapserve_vllm.upstream{part}" for part in ("", "_requests", "_scheduler")}
+
+
+def test_only_the_ray_integration_imports_ray_and_only_its_upstream_files_what_is_private():
+    found = [(module, name) for module, name in imports() if name.split(".")[0] == "ray"]
+    assert {module.split(".")[0] for module, _ in found} == {"snapserve_ray"}
+    assert {module for module, name in found if "._" in name} == {f"snapserve_ray.upstream{p}" for p in ("", "_llm")}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snapserve import settings
-from snapserve.cli import terminal
+from snapserve.cli import clusters, terminal
 from snapserve.cli.phases import Phases
 from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.fleet import asking, client, gpus
@@ -21,7 +21,12 @@ from snapserve.snapshot.store import Store
 
 
 def request(
-    words: list[str], timeout: float, api_keys: tuple[str, ...] = (), folder: Path = Path(), **options: Any
+    words: list[str],
+    timeout: float,
+    api_keys: tuple[str, ...] = (),
+    folder: Path = Path(),
+    is_local: bool = True,
+    **options: Any,
 ) -> Warm:
     """Check all that can be checked before the model is read. The caller fills in the name and the image."""
     arguments = Arguments(words, folder)
@@ -41,7 +46,7 @@ def request(
         image="",
         arguments=arguments.without("api-key"),
         api_keys=keys,
-        gpus=gpus.usable_gpus(),
+        gpus=gpus.usable_gpus() if is_local else [],
         timeout=timeout,
         environment={name: value for name, value in text.items() if name != "VLLM_API_KEY"},
         folder=str(folder.absolute()),
@@ -94,6 +99,8 @@ def send(
     store: Store, request: Warm | Restore, phases: Phases, expected: type[client.Reply]
 ) -> Iterator[tuple[client.Reply, client.Connection]]:
     """Returns once the engines are ready. After Ctrl-C it waits for the agent to undo what it began."""
+    if clusters.is_member():
+        raise InputError("This would start an engine that Ray does not know of. Run it on a host outside the cluster.")
     store.create()
     for last_try in (False, True):
         with client.connect_or_start(store.root) as connection:

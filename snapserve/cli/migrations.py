@@ -59,15 +59,16 @@ def migrate(
 def drain(
     node: str | None, to: tuple[str, ...], deadline: float, transport: str, token_file: Path | None, as_json: bool
 ) -> None:
-    """Empty this host: move its requests to other hosts, and stop its engines.
+    """Empty a host: move its requests to other hosts, and stop its engines.
 
-    The gateway stays, for the clients that are connected to it. `scale` brings a deployment back.
-    NODE is this host's name, as `ps --json` gives it.
+    NODE is this host, or on a cluster any node, by its name in `ps`. `scale` brings it back into use.
+    On one host, the gateway stays for the clients that are connected to it.
     """
-    if node not in (None, here := socket.gethostname()):
+    peers = asking.peers(split_addresses(to) or settings.remotes(), token_file, transport)
+    request, connection = messages.Drain(deadline, peers, node), client.connect_to_any(settings.home())
+    if node not in (None, here := socket.gethostname()) and not (connection and connection.is_cluster):
         raise NotFoundError(f"This host is {here}, and not {node}. Run `snapserve drain` on the host to be emptied.")
-    request = messages.Drain(deadline, asking.peers(split_addresses(to) or settings.remotes(), token_file, transport))
-    if connection := client.connect(settings.home()):
+    if connection:
         with connection, Phases() as phases:
             report = connection.ask(request, messages.Drained, phases.show)
     else:
@@ -76,8 +77,7 @@ def drain(
         note(f"Warning: {count(report.held, 'stream')} found no place in time. The gateway resumes them when it can.")
     if report.ended:
         note(f"Warning: {count(report.ended, 'request')} could neither move nor finish, and ended with an error.")
-    moved = f"{report.requests} moved ({report.recomputed_requests} of them recomputed), {report.finished} finished"
-    _print(report, as_json, f"Stopped {count(len(report.replicas), 'replica')}. Requests: {moved}.")
+    _print(report, as_json, f"Stopped {count(len(report.replicas), 'replica')}. Requests: {report.outcome}.")
 
 
 @click.command()
@@ -116,7 +116,7 @@ def restore(
 
     with Checkpoint(Image.named(store := Store(), checkpoint)) as stored:
         record = stored.record
-        options = {"host": host, "port": port, "share_gpu": record.share_gpu, "migration": True}
+        options: dict[str, Any] = {"host": host, "port": port, "share_gpu": record.share_gpu, "migration": True}
         warm = launch.request(record.arguments, timeout, api_keys, Path(record.folder), **options)
         warm.name, warm.image = name or record.deployment, record.source
         warm.checkpoint, warm.changes = stored.image.id, stored.changes

@@ -1,12 +1,10 @@
 """Commands on replicas: warm, ps, scale, logs and stop."""
 
-import collections
 import contextlib
 import math
 import signal
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import click
@@ -15,9 +13,23 @@ from snapserve import settings
 from snapserve.cli import terminal
 from snapserve.cli.phases import Phases, describe
 from snapserve.cli.terminal import json_option, print_json, print_table, timeout_option
-from snapserve.errors import NotFoundError
+from snapserve.errors import NotFoundError, SnapserveError
 from snapserve.fleet import channel, client
-from snapserve.fleet.messages import CHECKPOINTED, KEPT, Done, Event, ListReplicas, Policy, Report, Scale, Stop
+from snapserve.fleet import logs as stored_logs
+from snapserve.fleet.messages import (
+    CHECKPOINTED,
+    KEPT,
+    Done,
+    Event,
+    Follow,
+    ListReplicas,
+    Logs,
+    Policy,
+    ReadLogs,
+    Report,
+    Scale,
+    Stop,
+)
 from snapserve.units import count
 
 _PHASES = ("engine image", "imports", "context", "weights", "warm-up", "canary")
@@ -49,6 +61,7 @@ _EXIT_SECONDS = 30
     default=None,
     help="Let requests move to another replica, and outlive theirs.  [default: on]",
 )
+@click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster. `auto` finds it as Ray does.")
 @timeout_option
 @click.option("--foreground", is_flag=True, help="Keep running, and stop the deployment on Ctrl-C or SIGTERM.")
 @json_option
@@ -62,6 +75,7 @@ def warm(
     port: int | None,
     api_keys: tuple[str, ...],
     migration: bool | None,
+    ray: str | None,
     timeout: float,
     foreground: bool,
     as_json: bool,
@@ -72,7 +86,7 @@ def warm(
 
     MODEL is a folder, a file, a Hugging Face id or an image, and may be left out when the store holds one model.
     """
-    from snapserve.cli import launch
+    from snapserve.cli import clusters, launch
     from snapserve.snapshot.store import Store, check_name
 
     if replace is not None and (foreground or not (model and replace) or name not in (None, replace)):
@@ -82,19 +96,30 @@ def warm(
     started, store, name = time.monotonic(), Store(), replace or name
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options: dict[str, Any] = {"replicas": replicas, "share_gpu": share_gpu, "host": host, "port": port}
-    request = launch.request(arguments, timeout, api_keys, policy=Policy(**policy), replace=bool(replace), **options)
+    options |= {
+        "policy": Policy(**policy),
+        "replace": bool(replace),
+        "is_local": ray is None and not clusters.is_member(),
+    }
+    request = launch.request(arguments, timeout, api_keys, **options)
     request.unnamed, request.attached, request.migration = not (model or name), foreground, migration
     model = model or launch.only_model(store)
     request.name = name or model.rstrip("/") or model
     check_name(request.name)
     phases = Phases()
+    if not options["is_local"]:
+        report = clusters.warm(request, model, ray, phases)
+        _print_report(report, {"total": time.monotonic() - started}, as_json, with_standbys=True)
+        return _follow(report.deployment or "") if foreground else None
     with launch.source_image(store, model, phases) as image:
         request.image, snapshot_seconds = image.id, time.monotonic() - started
         ready = False
         try:
             with launch.send(store, request, phases, Report) as (report, connection):
                 ready = True
-                _print_report(report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json)
+                _print_report(
+                    report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json, True
+                )
                 while foreground and isinstance(event := connection.receive(), Event):
                     terminal.note(describe(event))
         except KeyboardInterrupt:
@@ -102,7 +127,20 @@ def warm(
                 raise
 
 
-def _print_report(report: Report, seconds: dict[str, float], as_json: bool) -> None:
+def _follow(name: str) -> None:
+    """A cluster's deployment does not end with this command by itself, because the coordinator may be replaced."""
+    try:
+        while connection := client.connect(settings.home(), channel.CLUSTER):
+            with connection, contextlib.suppress(SnapserveError):
+                connection.ask(Follow(name), Done, lambda event: terminal.note(describe(event)))
+                return
+            time.sleep(1)
+    except KeyboardInterrupt:
+        with client.connect_or_fail(settings.home()) as connection:
+            connection.ask(Stop(name), Done)
+
+
+def _print_report(report: Report, seconds: dict[str, float], as_json: bool, with_standbys: bool = False) -> None:
     if as_json:
         facts = {"url": report.url, "deployment": report.deployment, "models": report.models}
         times = {name: round(value, 3) for name, value in seconds.items()}
@@ -114,7 +152,7 @@ def _print_report(report: Report, seconds: dict[str, float], as_json: bool) -> N
         f"\n{summary}"
         + (f", of which the snapshot took {seconds['snapshot']:.1f} s." if "snapshot" in seconds else ".")
     )
-    shown = report.replicas + standbys * ("snapshot" in seconds)
+    shown = report.replicas + standbys * with_standbys
     if phases := [phase for phase in _PHASES if any(phase in replica.phases for replica in shown)]:
         table = [["REPLICA", "STATE", *(phase.upper() for phase in phases), "FROM"]]
         for replica in shown:
@@ -126,7 +164,7 @@ def _print_report(report: Report, seconds: dict[str, float], as_json: bool) -> N
 
 
 def _list() -> Report:
-    if connection := client.connect(settings.home()):
+    if connection := client.connect_to_any(settings.home()):
         with connection, contextlib.suppress(client.AgentGone):
             return connection.ask(ListReplicas(), Report)
     return Report(url=None, deployment=None, replicas=[])
@@ -139,12 +177,16 @@ def ps(as_json: bool) -> None:
     report = _list()
     if as_json:
         return print_json(report.replicas)
-    table: list[list[object]] = [["REPLICA", "DEPLOYMENT", "STATE", "IMAGE", "GPUS", "PID", "RUNNING", "RESTARTS"]]
+    table: list[list[object]] = [
+        ["REPLICA", "DEPLOYMENT", "STATE", "NODE", "IMAGE", "GPUS", "PID", "RUNNING", "RESTARTS"]
+    ]
     for r in report.replicas:
         gpus = ",".join(gpu[:12] for gpu in r.gpus) or "cpu"
         detail = r.phase or (r.depth if r.gpus else None)
         state = f"{r.state} ({detail})" if detail else r.state
-        table.append([r.id, r.deployment, state, r.image[:12], gpus, r.pid or "-", r.running, r.restarts])
+        table.append(
+            [r.id, r.deployment, state, r.node or "-", r.image[:12], gpus, r.pid or "-", r.running, r.restarts]
+        )
     print_table(table)
     for replica in report.replicas:
         if replica.error:
@@ -179,32 +221,27 @@ def scale(words: tuple[str, ...], timeout: float, as_json: bool) -> None:
 def logs(replica: str | None, follow: bool, lines: int | None) -> None:
     """Print a replica's log, or those of all.
 
-    Logs outlast their replicas. REPLICA may also be `agent`, for the node agent's own log.
+    Logs outlast their replicas. REPLICA may also be `agent`, and on a cluster `coordinator`, `keeper` or `gateway`.
     """
-    stored = {path.stem: path for path in sorted(channel.log_file(settings.home(), "agent").parent.glob("*.log"))}
-    wanted = [replica] if replica else [each.id for each in _list().replicas] or [n for n in stored if n != "agent"]
-    if not (paths := {name: stored[name] for name in wanted if name in stored}):
-        raise NotFoundError(f"There is no log of {replica or 'any replica'}. Logs here: {', '.join(stored) or 'none'}.")
-    printed = {name: _print_lines(path, 0, name if len(paths) > 1 else "", lines) for name, path in paths.items()}
-    while follow:
-        time.sleep(0.2)
-        printed = {
-            name: _print_lines(path, printed[name], name if len(paths) > 1 else "") for name, path in paths.items()
-        }
+    request = ReadLogs([replica] if replica else [each.id for each in _list().replicas], {}, lines)
+    if not (pieces := _read_logs(request)):
+        here = ", ".join(stored_logs.stored(settings.home())) or "none"
+        raise NotFoundError(f"There is no log of {replica or 'any replica'}. Logs here: {here}.")
+    while (has_text := any(text for _, text in pieces.values())) or follow:
+        for name, (end, text) in pieces.items():
+            request.starts[name] = end
+            label = f"{name} | ".encode() * (len(pieces) > 1)
+            sys.stdout.buffer.writelines(label + line + b"\n" for line in text.split(b"\n")[:-1])
+        sys.stdout.buffer.flush()
+        time.sleep(0 if has_text else 0.2)
+        pieces = _read_logs(request)
 
 
-def _print_lines(path: Path, start: int, label: str, last: int | None = None) -> int:
-    """Print the whole lines from `start` on, and return where they end."""
-    with path.open("rb") as log:
-        log.seek(start if start <= path.stat().st_size else 0)
-        end, shown = log.tell(), collections.deque[bytes](maxlen=last)
-        for line in log:
-            if line.endswith(b"\n"):
-                end += len(line)
-                shown.append(line)
-    sys.stdout.buffer.writelines((f"{label} | ".encode() if label else b"") + line for line in shown)
-    sys.stdout.buffer.flush()
-    return end
+def _read_logs(request: ReadLogs) -> dict[str, tuple[int, bytes]]:
+    if connection := client.connect(settings.home(), channel.CLUSTER):
+        with connection:
+            return connection.ask(request, Logs).pieces
+    return stored_logs.read(settings.home(), request).pieces
 
 
 @click.command()
@@ -216,7 +253,7 @@ def stop(name: str | None, as_json: bool) -> None:
     Running requests get 30 seconds to finish. The node agent exits with the last deployment.
     """
     stopped: list[str] = []
-    if connection := (client.connect_or_fail if name else client.connect)(settings.home()):
+    if connection := (client.connect_or_fail if name else client.connect_to_any)(settings.home()):
         with connection:
             agent = channel.peer(connection.socket)[0]
             done = connection.ask(Stop(name=name), Done)

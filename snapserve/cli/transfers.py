@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import re
 import signal
@@ -79,7 +78,6 @@ def node(
 ) -> None:
     """Serve this host's store to other hosts, and take images and requests from them, until Ctrl-C or SIGTERM."""
     from snapserve.fleet import guests
-    from snapserve.multicast.node import Node
     from snapserve.multicast.trust import Trust
     from snapserve.snapshot.store import Store
 
@@ -87,31 +85,11 @@ def node(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     trusted, places = Trust.configured(token_file, tls_cert), split_addresses(listen) or ["127.0.0.1"]
     with (
-        Node(
-            Store(),
-            places,
-            trusted,
-            rack,
-            speed,
-            memory,
-            _is_serving,
-            functools.partial(guests.receive, settings.home()),
-        ) as running,
+        guests.open_node(Store(), places, trusted, rack=rack, rate=speed, memory=memory) as running,
         contextlib.suppress(KeyboardInterrupt),
     ):
         click.echo("\n".join(running.addresses))
         threading.Event().wait()
-
-
-def _is_serving() -> bool:
-    from snapserve.fleet import client, messages
-
-    with contextlib.suppress(SnapserveError, OSError):
-        if connection := client.connect(settings.home()):
-            with connection:
-                connection.socket.settimeout(1)
-                return any(r.running for r in connection.ask(messages.ListReplicas(), messages.Report).replicas)
-    return False
 
 
 @click.command()

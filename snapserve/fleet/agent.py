@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 
 from snapserve import settings
-from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveError
-from snapserve.fleet import channel, rollout
+from snapserve.errors import DamagedError, InputError, SnapserveError
+from snapserve.fleet import naming, rollout
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.gateway import Gateway
@@ -43,13 +43,18 @@ class Agent:
 
     @property
     def served(self) -> list[Deployment]:
-        return [deployment for deployment in self.deployments if not deployment.request.build_only]
+        """Those behind its own gateway."""
+        return [deployment for deployment in self.deployments if deployment.request.is_served_here]
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """With standbys, and those that have failed."""
+        engines = [replica for replica in self.roster.replicas if not replica.has_ended]
+        return engines + [r for each in self.deployments for r in each.replicas if r not in engines]
 
     def report(self, deployment: Deployment | None = None) -> Report:
         if deployment is None:
-            engines = [replica for replica in self.roster.replicas if not replica.has_ended]
-            failed = [r for each in self.deployments for r in each.replicas if r not in engines]
-            return Report(self.gateway.url, None, [replica.status() for replica in engines + failed])
+            return Report(self.gateway.url, None, [replica.status() for replica in self.replicas])
         revision = deployment.revision
         return Report(
             url=self.gateway.url,
@@ -65,7 +70,7 @@ class Agent:
             deployment.on_change()
 
     def _balance(self, trims: bool = True) -> None:
-        wishes = [deployment.wish for deployment in self.served if not deployment.is_stopping]
+        wishes = [d.wish for d in self.deployments if not (d.is_stopping or d.request.build_only)]
         # A standby that nobody wants now may be what a change under way is about to wake.
         self.roster.balance(wishes, trims and not any(d.is_changing for d in self.deployments))
 
@@ -87,7 +92,7 @@ class Agent:
             same += [d for d in self.served if request.unnamed and d.request.image == request.image]
             running = same[0] if same and not request.build_only else None
             if running:
-                running.check_same(request)
+                request.check_same(running.request)
                 await self.gateway.listen(request.host, request.port)
             deployment = running or await self._create(request)
         usual = deployment.wanted if running and deployment.follows_load else deployment.wanted or 1
@@ -106,24 +111,20 @@ class Agent:
         self._balance()
         return deployment
 
+    async def lodge(self, request: Warm) -> Deployment:
+        """For a cluster, with no engine yet."""
+        async with self._changing:
+            return await self._create(request)
+
     async def _replace(self, request: Warm, say: Say) -> Deployment:
         deployment = self.find(request.name)
-        old, policy = deployment.request, deployment.policy.updated(request.policy)
-        request = msgspec.structs.replace(
-            request,
-            name=deployment.name,
-            arguments=request.arguments or old.arguments,
-            folder=request.folder if request.arguments else old.folder,
-            api_keys=request.api_keys or old.api_keys,
-            share_gpu=request.share_gpu or old.share_gpu,
-            migration=old.migration if request.migration is None else request.migration,
-            replicas=deployment.wanted if request.replicas is None else request.replicas,
-            policy=policy,
-        )
+        policy = deployment.policy.updated(request.policy)
+        replicas = deployment.wanted if request.replicas is None else request.replicas
+        request = msgspec.structs.replace(request.replacing(deployment.request), replicas=replicas, policy=policy)
         await self.gateway.listen(request.host, request.port)
         try:
             async with attended(deployment, request.timeout, say):
-                if deployment.differences(request):
+                if request.differences(deployment.request):
                     recipe, image = await self._prepare(request, besides=deployment)
                     await rollout.roll_out(deployment, Revision(recipe, image, deployment.on_event))
                 deployment.policy = policy
@@ -147,7 +148,7 @@ class Agent:
     def replica(self, name: str) -> Replica:
         replicas = {replica.id: replica for replica in self.roster.replicas if not replica.has_ended}
         if name not in replicas:
-            raise NotFoundError(f"There is no replica {name}. Running now: {', '.join(replicas) or 'none'}.")
+            raise naming.no_replica(name, replicas)
         return replicas[name]
 
     async def stop(self, request: Stop) -> list[str]:
@@ -165,12 +166,10 @@ class Agent:
         with contextlib.ExitStack() as undo:
             image = undo.enter_context(Image(self.store, request.image))
             recipe = await asyncio.to_thread(_recipe, request, image)
-            if not request.build_only:
+            if request.is_served_here:
                 for other in self.served:
-                    if other is not besides and (taken := other.models.intersection(recipe.served_names)):
-                        raise InputError(
-                            f"The deployment {other.name} already serves {min(taken)}. Choose another name."
-                        )
+                    if other is not besides:
+                        naming.check_not_served(recipe.served_names, other.name, other.models)
                 await self.gateway.listen(request.host, request.port)
             undo.pop_all()
         return recipe, image
@@ -210,15 +209,8 @@ class Agent:
             await asyncio.to_thread(host.arenas.pinned.drop_all_but, digests)
 
     def find(self, name: str | None) -> Deployment:
-        found = [d for d in self.served if d.name == name] or [
-            d for d in self.served if name in (None, channel.slug(d.name))
-        ]
-        names = ", ".join(deployment.name for deployment in self.served)
-        if len(found) > 1:
-            raise InputError(f"Several deployments are running. Name one of {names}.")
-        if not found:
-            raise NotFoundError(f"No deployment {name or ''} is running. Running now: {names or 'none'}.")
-        return found[0]
+        served = {deployment.name: deployment for deployment in self.served}
+        return served[naming.deployment_named(list(served), name)]
 
 
 @contextlib.asynccontextmanager

@@ -1,5 +1,6 @@
 """vLLM's arguments: reading the user's, and adding those that make a replica fit."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ _REFUSED = {
     **dict.fromkeys(("model", "revision"), "Give the model, as ID or ID@REVISION, to snapserve itself."),
     **dict.fromkeys(("headless", "grpc"), "The gateway needs each replica's HTTP server."),
 }
+_ONLY_SWITCHED_ON = ("disable-log-stats", "aggregate-engine-logging")
 _CPU_MAX_LENGTH = 4096
 _CPU_SEQUENCES = 4
 _CPU_RUNTIME = GIB  # What a CPU engine's processes take beside weights and KV cache.
@@ -26,6 +28,7 @@ class Arguments:
     """The words after `--`, with those of a `--config` file behind them."""
 
     def __init__(self, words: Sequence[str], folder: Path = Path()) -> None:
+        self._folder = folder
         self._groups: list[tuple[str, list[str]]] = []
         for word in words:
             if re.match(r"--?[A-Za-z]", word):
@@ -66,6 +69,14 @@ class Arguments:
     def without(self, *names: str) -> list[str]:
         return [word for name, group in self._groups if name not in names for word in group]
 
+    def spelt_out(self) -> list[str]:
+        """The same without a `--config` file, which other hosts may not have."""
+        if not (config := self.value("config")):
+            return self.without()
+        given = {name for name, _ in self._groups}
+        settings = {n: value for n, value in _load_config(self._folder / config).items() if n not in given}
+        return words_for(settings) + self.without("config")
+
     def meaning(self, *ignored: str) -> dict[str, list[str]]:
         """Each option's values, however it was spelt or given."""
         return {name: values for name, values in self._values.items() if name not in (*ignored, "config")}
@@ -74,6 +85,12 @@ class Arguments:
     def ranks(self) -> int:
         sizes = [self.count(f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "prefill-context")]
         return sizes[0] * sizes[1] * sizes[2]
+
+    @property
+    def migration_obstacle(self) -> str | None:
+        if self.has("worker-cls") or self.count("api-server-count") > 1:
+            return f"vLLM's --{'worker-cls' if self.has('worker-cls') else 'api-server-count'} is given"
+        return None
 
     def check(self) -> None:
         for name, advice in _REFUSED.items():
@@ -85,7 +102,7 @@ class Arguments:
             raise InputError("A replica is one engine on one host. Use --replicas in place of data parallelism.")
 
 
-def _read_config(path: Path) -> dict[str, list[str]]:
+def _load_config(path: Path) -> dict[str, Any]:
     import yaml
 
     try:
@@ -94,11 +111,29 @@ def _read_config(path: Path) -> dict[str, list[str]]:
         raise InputError(f"vLLM's --config file {path} cannot be read: {error}") from None
     if not isinstance(settings, dict):
         raise InputError(f"vLLM's --config file {path} must map option names to values.")
-    return {
-        str(name).replace("_", "-"): [str(item) for item in (value if isinstance(value, list) else [value])]
-        for name, value in settings.items()
-        if value is not None
-    }
+    return {str(name).replace("_", "-"): value for name, value in settings.items() if value is not None}
+
+
+def _read_config(path: Path) -> dict[str, list[str]]:
+    settings = _load_config(path)
+    return {name: list(map(str, value if isinstance(value, list) else [value])) for name, value in settings.items()}
+
+
+def words_for(settings: Mapping[str, Any]) -> list[str]:
+    """vLLM's options for settings as its Python classes take them."""
+
+    def text(value: object) -> str:
+        return json.dumps(value) if isinstance(value, dict | list) else str(value)
+
+    words = []
+    for name, value in ((name.replace("_", "-"), value) for name, value in settings.items() if value is not None):
+        if isinstance(value, bool):
+            words += [f"--{name}"] if value else [f"--no-{name}"] * (name not in _ONLY_SWITCHED_ON)
+        elif isinstance(value, list | tuple):
+            words += [f"--{name}", *map(text, value)] if value else []
+        else:
+            words.append(f"--{name}={text(value)}")
+    return words
 
 
 def with_defaults(given: Arguments, defaults: Mapping[str, object]) -> list[str]:

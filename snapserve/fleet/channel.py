@@ -7,6 +7,7 @@ import socket
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -15,6 +16,8 @@ from snapserve.fleet.messages import Message
 
 _LENGTH = struct.Struct("<I")
 _LONGEST = 16 << 20
+AGENT, CLUSTER, GATEWAY = "agent", "cluster", "gateway"
+"""Those that listen on a socket in the run folder."""
 
 
 def run_folder(home: Path) -> Path:
@@ -32,11 +35,11 @@ def slug(name: str) -> str:
 
 
 @contextlib.contextmanager
-def socket_path(home: Path) -> Iterator[str]:
+def socket_path(home: Path, role: str = AGENT) -> Iterator[str]:
     """A short way to the socket, whose own path may be longer than the 107 bytes that the kernel takes."""
     folder = os.open(run_folder(home), os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{folder}/agent.sock"
+        yield f"/proc/self/fd/{folder}/{role}.sock"
     finally:
         os.close(folder)
 
@@ -47,12 +50,12 @@ def peer(connection: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
-def encode(message: Message) -> bytes:
+def encode(message: object) -> bytes:
     body = msgspec.json.encode(message)
     return _LENGTH.pack(len(body)) + body
 
 
-def take_message(buffer: bytearray) -> Message | None:
+def take_message(buffer: bytearray, kinds: Any = Message) -> Any:
     """Remove and return the first message, if all of it has arrived."""
     if len(buffer) < _LENGTH.size:
         return None
@@ -62,7 +65,7 @@ def take_message(buffer: bytearray) -> Message | None:
             raise ValueError(f"it is {end} bytes long")
         if len(buffer) < end:
             return None
-        message: Message = msgspec.json.decode(buffer[_LENGTH.size : end], type=Message)
+        message = msgspec.json.decode(buffer[_LENGTH.size : end], type=kinds)
     except ValueError as error:
         raise SnapserveError(
             f"A message to or from the node agent cannot be read: {error}. After an upgrade, restart the agent."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from snapserve.errors import InputError, SnapserveError, error_for
 from snapserve.fleet.courier import check_same, most_blocks
 from snapserve.fleet.messages import Checkpointed, Restored
-from snapserve.fleet.port import InTurn, LocalPort
+from snapserve.fleet.port import InTurn, LocalPort, hold
 from snapserve.migration import messages
 from snapserve.migration.checkpoint import Checkpoint, Rank, Record, Writer
 from snapserve.migration.messages import BLOCKS, Keys
@@ -40,7 +40,7 @@ async def write(replica: "Replica", name: str) -> Checkpointed:
             keys: Keys = await port.ask(messages.Freeze(), Keys)
             for at in range(0, len(keys), most := most_blocks(engine)):
                 batch = keys[at : at + most]
-                if blocks := await port.hold(batch):
+                if blocks := await hold(port, batch):
                     parcels = await port.on_ranks(Ranks.gather, messages.Gather(list(blocks.values()), on_host=True))
                     # In the order in which they lay, so that the cache goes on evicting as it would have.
                     await port.release(keys=batch[::-1])

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from snapserve.errors import NotFoundError, SnapserveError, error_for
 from snapserve.fleet import channel
@@ -24,8 +24,8 @@ class AgentGone(SnapserveError):
 class Connection:
     """Carries one request."""
 
-    def __init__(self, connection: socket.socket, home: Path) -> None:
-        self.socket, self._home = connection, home
+    def __init__(self, connection: socket.socket, home: Path, is_cluster: bool = False) -> None:
+        self.socket, self._home, self.is_cluster = connection, home, is_cluster
         self._buffer = bytearray()
         self.descriptors: list[int] = []
         """Those received so far. They are closed with the connection."""
@@ -58,17 +58,17 @@ class Connection:
             if not data:
                 raise self._gone()
             self._buffer += data
-        return message
+        return cast(Message, message)
 
     def _gone(self) -> AgentGone:
         return AgentGone(f"The node agent went away. Its log is {channel.log_file(self._home, 'agent')}.")
 
 
-def connect(home: Path) -> Connection | None:
+def connect(home: Path, role: str = channel.AGENT) -> Connection | None:
     """None if no agent runs."""
     connection = socket.socket(socket.AF_UNIX)
     try:
-        with channel.socket_path(home) as path:
+        with channel.socket_path(home, role) as path:
             connection.connect(path)
     except (FileNotFoundError, ConnectionRefusedError):
         connection.close()
@@ -78,11 +78,16 @@ def connect(home: Path) -> Connection | None:
         raise SnapserveError(
             f"The node agent of {home} belongs to another user. Set SNAPSERVE_HOME to your own folder."
         )
-    return Connection(connection, home)
+    return Connection(connection, home, role == channel.CLUSTER)
+
+
+def connect_to_any(home: Path) -> Connection | None:
+    """To the cluster, while this host is a node of one that has deployments, and otherwise to the agent."""
+    return connect(home, channel.CLUSTER) or connect(home)
 
 
 def connect_or_fail(home: Path) -> Connection:
-    if (connection := connect(home)) is None:
+    if (connection := connect_to_any(home)) is None:
         raise NotFoundError("No deployment is running. Start one with `snapserve warm`.")
     return connection
 

@@ -7,11 +7,11 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from snapserve.errors import InputError
-from snapserve.fleet.port import LocalPort, Port
+from snapserve.fleet.port import Port
 from snapserve.migration import messages
 from snapserve.migration.messages import Description, Keys
 from snapserve.migration.parcel import MOST_ON_HOST, OutOfReach
-from snapserve.migration.ranks import Ranks, differences
+from snapserve.migration.ranks import differences
 from snapserve.units import some_of
 
 _BATCH_SECONDS, _MEASURING_SECONDS = 0.2, 1
@@ -35,7 +35,7 @@ class _Debt(NamedTuple):
 
 
 class Courier:
-    def __init__(self, source: LocalPort, destination: Port, theirs: Description, ours: Description) -> None:
+    def __init__(self, source: Port, destination: Port, theirs: Description, ours: Description) -> None:
         check_same(theirs.facts, ours.facts)
         self.source, self.destination, self.obstacle = source, destination, theirs.obstacle or ours.obstacle
         self.block_size, self.most = sum(theirs.block_sizes), most_blocks(theirs, ours.room)
@@ -109,15 +109,12 @@ class Courier:
     async def _send(self, debts: list[_Debt], waits: bool) -> int:
         origins, places, are_drafts, are_over = map(list, zip(*debts, strict=True))
         over = [row for row, is_over in enumerate(are_over) if is_over]
-        parcels = await self.source.on_ranks(
-            Ranks.gather, messages.Gather(origins, self._on_host, any(are_drafts), over, waits)
-        )
+        gather = messages.Gather(origins, self._on_host, any(are_drafts), over, waits)
         try:
-            await self.destination.scatter(parcels, places)
+            return await self.source.send(gather, self.destination, places)
         except OutOfReach:
             self._on_host = True
             return await self._send(debts, waits)
-        return sum(parcel.contents.size for parcel in parcels)
 
     def _learn(self, blocks: int, seconds: float) -> None:
         # A short batch shows the link's delay, and not its rate.

@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import functools
 import logging
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from snapserve.errors import InputError, SnapserveError
-from snapserve.fleet import moves, standby
-from snapserve.fleet.away import Away, Place
+from snapserve.errors import SnapserveError
+from snapserve.fleet import moves, refuge, standby
+from snapserve.fleet.away import Away
 from snapserve.fleet.demand import Demand
 from snapserve.fleet.growth import Growth
 from snapserve.fleet.line import Line
 from snapserve.fleet.messages import KEPT, Event, Warm
+from snapserve.fleet.places import Place, Suits
 from snapserve.fleet.recipe import Recipe
 from snapserve.fleet.replica import DRAIN_SECONDS, Replica
 from snapserve.fleet.revision import Revision
@@ -23,7 +25,6 @@ from snapserve.snapshot.image import Image
 
 logger = logging.getLogger("snapserve")
 
-_USUAL_QUEUE = 1024
 _LOOK_SECONDS = 0.25
 _RETRY_SECONDS = 2
 
@@ -84,7 +85,19 @@ class Deployment:
 
     @property
     def follows_load(self) -> bool:
-        return bool(self.policy.max_replicas or self.policy.idle_timeout) and not self.is_drained
+        return self.policy.follows_load and not self.is_drained
+
+    @property
+    def api_keys(self) -> list[str]:
+        return self.request.api_keys
+
+    @property
+    def migrates(self) -> bool:
+        return not self.revision.recipe.migration_obstacle
+
+    @property
+    def should_answer(self) -> bool:
+        return bool(self.wanted) or self.follows_load
 
     @property
     def is_changing(self) -> bool:
@@ -107,7 +120,7 @@ class Deployment:
 
     @property
     def max_queue(self) -> int:
-        return _USUAL_QUEUE if self.policy.max_queue is None else self.policy.max_queue
+        return self.policy.queue
 
     @property
     def most(self) -> int:
@@ -116,9 +129,25 @@ class Deployment:
 
     @property
     def wish(self) -> Wish:
+        if self.request.key:  # The coordinator adds and removes standbys.
+            return Wish(self.revision, 0, sys.maxsize, KEPT)
         least = 0 if self.is_drained else self.policy.standby or 0
         most = max(least, self.keeps_spare, (self.most - len(self.active)) * self.follows_load)
         return Wish(self.revision, 0 if self.is_changing else least, most, self.policy.standby_depth or KEPT)
+
+    async def take(self, suits: Suits) -> Place | None:
+        return await self.line.take(suits)
+
+    async def refuge(self, revision: object, suits: Suits, since: float) -> Place | None:
+        return await refuge.find(self, revision, suits, since)
+
+    def give_back(self, place: Place) -> None:
+        self.line.give_back(place)
+
+    def note_adapter(self, route: str, body: bytes, done: Sequence[Place]) -> None:
+        engines = [replica.engine for replica in self._members if replica.engine and replica in done]
+        for adapters in (self.revision.adapters, *(engine.adapters for engine in engines)):
+            adapters.append((route, body))
 
     def on_event(self, event: Event) -> None:
         logger.info("%s%s", f"{event.replica}: " if event.replica else "", event.text)
@@ -140,20 +169,6 @@ class Deployment:
             self._demand.note(time.monotonic(), load, capacity)
             if self.line.waiting:
                 self._load_changed.set()
-
-    def check_same(self, request: Warm) -> None:
-        """Repeating a `warm` changes nothing but the counts, and never passes other weights off as served."""
-        if changed := self.differences(request):
-            raise InputError(
-                f"The deployment {self.name} is running with other {' and '.join(changed)}. "
-                f"Roll this one out with --replace {self.name}, or give it another --name."
-            )
-
-    def differences(self, request: Warm) -> list[str]:
-        fields = {"image": "weights or files", "arguments": "vLLM arguments", "api_keys": "API keys"}
-        fields |= {"share_gpu": "GPU sharing", "changes": "weights"}
-        changed = [text for name, text in fields.items() if getattr(request, name) != getattr(self.request, name)]
-        return changed + ["migration settings"] * (request.migration not in (None, self.request.migrates))
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
@@ -178,9 +193,9 @@ class Deployment:
         if self.is_drained:
             raise SnapserveError(f"{self.name} was drained. `snapserve scale` brings it back.")
         revision.most_replicas = max(self.most, self.wanted + (self.policy.standby or 0))
-        return Growth(self.roster, revision, self._join, self.wish.depth, strict)
+        return Growth(self.roster, revision, self.join, self.wish.depth, strict)
 
-    def _join(self, replica: Replica) -> None:
+    def join(self, replica: Replica) -> None:
         self._members.append(replica)
 
     def retire(self, replica: Replica, keeps: bool = False, hands_over: bool = False) -> "asyncio.Future[None]":

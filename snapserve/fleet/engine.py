@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import aiohttp
@@ -154,9 +155,9 @@ class Engine:
             (await self.session.post(route, data=body, headers=headers)).release()
             self.adapters.append((route, body))
 
-    async def models(self, revision: Revision) -> set[str]:
-        """The names that it answers to, which include its LoRA adapters."""
-        assert self.session is not None
-        async with self.session.get("/v1/models", headers=revision.headers) as response:
-            response.raise_for_status()
-            return {model["id"] for model in (await response.json())["data"]}
+
+async def list_models(session: aiohttp.ClientSession, headers: Mapping[str, str]) -> set[str]:
+    """The names that an engine answers to, which include its LoRA adapters."""
+    async with session.get("/v1/models", headers=headers) as response:
+        response.raise_for_status()
+        return {model["id"] for model in (await response.json())["data"]}

@@ -1,21 +1,21 @@
-"""The gateway: one OpenAI-compatible address for every deployment on the host."""
+"""The gateway: one OpenAI-compatible address for every deployment."""
 
 import asyncio
 import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import aiohttp
 from aiohttp import web
+from multidict import CIMultiDict
 
 from snapserve.errors import InputError
-from snapserve.fleet import line, relay, routing
-from snapserve.fleet.away import Place
-from snapserve.fleet.deployment import Deployment
+from snapserve.fleet import line, naming, relay, routing
 from snapserve.fleet.messages import LOAD_ADAPTER, UNLOAD_ADAPTER
-from snapserve.fleet.replica import Replica
+from snapserve.fleet.places import Place, Service
 from snapserve.fleet.stream import Stream
+from snapserve.migration.messages import Body, Head
 from snapserve.units import MIB
 
 _LARGEST_BODY = 256 * MIB
@@ -32,26 +32,25 @@ class _Refusal(Exception):
         )
 
 
+def url_of(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
 class Gateway:
-    def __init__(self, deployments: Callable[[], list[Deployment]]) -> None:
+    def __init__(self, deployments: Callable[[], Sequence[Service]]) -> None:
         self._deployments = deployments
         self._runner: web.AppRunner | None = None
         self.address: tuple[str, int] | None = None
+        self.is_draining, self.requests = False, 0
 
     @property
     def url(self) -> str | None:
-        if self.address is None:
-            return None
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address[0], self.address[0])
-        return f"http://{f'[{host}]' if ':' in host else host}:{self.address[1]}/v1"
+        return self.address and url_of(*self.address)
 
     async def listen(self, host: str | None, port: int | None) -> None:
         if self.address:
-            if host not in (None, self.address[0]) or port not in (None, 0, self.address[1]):
-                raise InputError(
-                    f"The gateway already listens on {self.address[0]}:{self.address[1]}, for all deployments. "
-                    "Leave out --host and --port, or run `snapserve stop` first."
-                )
+            naming.check_address(self.address, host, port)
             return
         host, port = host or "127.0.0.1", 8000 if port is None else port
         app = web.Application(client_max_size=_LARGEST_BODY)
@@ -68,12 +67,18 @@ class Gateway:
             ) from None
         self._runner, self.address = runner, (host, runner.addresses[0][1])
 
+    async def stop_listening(self) -> None:
+        """Connections that are open go on."""
+        for site in self._runner.sites if self._runner else ():
+            await site.stop()
+
     async def close(self) -> None:
         runner, self._runner, self.address = self._runner, None, None
         if runner:
             await runner.cleanup()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        self.requests += 1
         try:
             if request.path in ("/health", "/ready") or (request.path == "/ping" and not self._serving()):
                 return self._readiness(request)
@@ -95,30 +100,30 @@ class Gateway:
             return await self._ask_in_turn(request, body, chosen[0], model, stored)
         except _Refusal as refusal:
             return refusal.response
+        finally:
+            self.requests -= 1
 
-    def _serving(self) -> list[Replica]:
+    def _serving(self) -> list[Place]:
         return [replica for deployment in self._deployments() for replica in deployment.serving]
 
     def _readiness(self, request: web.Request) -> web.Response:
         """/health: the gateway is alive. /ready: every deployment that should answer has a replica, or wakes one."""
         model = request.query.get("model")
-        asked = [d for d in self._deployments() if (model in d.models if model else d.wanted or d.follows_load)]
-        ready = request.path == "/health" or (bool(asked) and all(deployment.is_ready for deployment in asked))
-        return web.Response(status=200 if ready else 503)
+        asked = [d for d in self._deployments() if (model in d.models if model else d.should_answer)]
+        is_ready = bool(asked) and all(deployment.is_ready for deployment in asked) and not self.is_draining
+        return web.Response(status=200 if is_ready or request.path == "/health" else 503)
 
-    def _allowed(self, request: web.Request) -> list[Deployment]:
+    def _allowed(self, request: web.Request) -> Sequence[Service]:
         deployments = self._deployments()
         if request.method == "OPTIONS" or request.path in _WITHOUT_KEY:
             return deployments
         authorization = request.headers.get("Authorization", "")
-        allowed = [
-            deployment for deployment in deployments if routing.opens(deployment.request.api_keys, authorization)
-        ]
+        allowed = [deployment for deployment in deployments if routing.opens(deployment.api_keys, authorization)]
         if deployments and not allowed:
             raise _unauthorized()
         return allowed
 
-    def _choose(self, request: web.Request, allowed: list[Deployment], model: str | None) -> list[Deployment]:
+    def _choose(self, request: web.Request, allowed: Sequence[Service], model: str | None) -> Sequence[Service]:
         served = ", ".join(sorted(name for deployment in allowed for name in deployment.models))
         if model is None:
             stored = request.path.startswith("/v1/responses/")
@@ -132,7 +137,7 @@ class Gateway:
         raise _Refusal(404, "NotFoundError", f"The model `{model}` does not exist. Served here: {served}.")
 
     async def _ask_in_turn(
-        self, request: web.Request, body: bytes, deployment: Deployment, model: str | None, stored: bool
+        self, request: web.Request, body: bytes, deployment: Service, model: str | None, stored: bool
     ) -> web.StreamResponse:
         tried: list[object] = []
 
@@ -140,26 +145,27 @@ class Gateway:
             return replica.session not in tried and (model is None or model in replica.models)
 
         try:
-            is_ours = request.method == "POST" and not deployment.revision.recipe.migration_obstacle
+            is_ours = request.method == "POST" and deployment.migrates
             if is_ours and (generation := routing.read_generation(request.path, body)):
-                if (response := await Stream(request, body, model, generation, deployment).run()) is None:
+                stream = Stream(relay.Question.of(request, body), model, generation, deployment)
+                if (response := await _pass_on(request, stream)) is None:
                     raise _no_replica([deployment])
                 return response
-            while replica := await deployment.line.take(suits):
+            while replica := await deployment.take(suits):
                 tried.append(replica.session)
                 try:
                     looks_on = stored and any(map(suits, deployment.serving))
                     if (response := await _ask(replica, request, body, looks_on)) is not None:
                         return response
                 finally:
-                    deployment.line.give_back(replica)
+                    deployment.give_back(replica)
         except line.Full:
             message = f"{deployment.max_queue} requests for {deployment.name} are already waiting. Try again later."
             raise _Refusal(429, "RateLimitError", message) from None
         raise _no_replica([deployment])
 
     async def _ask_any(
-        self, request: web.Request, body: bytes, deployments: list[Deployment], stored: bool
+        self, request: web.Request, body: bytes, deployments: Sequence[Service], stored: bool
     ) -> web.StreamResponse:
         """For what neither waits nor wakes a replica."""
         replicas = routing.by_load([replica for d in deployments for replica in d.serving], 0)
@@ -169,10 +175,10 @@ class Gateway:
                     return response
         raise _no_replica(deployments)
 
-    async def _ask_all(self, request: web.Request, body: bytes, deployment: Deployment) -> web.StreamResponse:
-        async def ask(replica: Replica) -> web.Response | None:
+    async def _ask_all(self, request: web.Request, body: bytes, deployment: Service) -> web.StreamResponse:
+        async def ask(replica: Place) -> web.Response | None:
             with contextlib.suppress(relay.NoAnswer, aiohttp.ClientError), replica.counted():
-                answer = await relay.send(replica.session, request, body)
+                answer = await relay.send(replica.session, relay.Question.of(request, body))
                 response = web.Response(
                     status=answer.status, body=await answer.read(), content_type=answer.content_type
                 )
@@ -187,31 +193,47 @@ class Gateway:
                 return _no_replica([deployment]).response
             worst = max(responses, key=lambda response: response.status)
             if worst.status == 200 and request.path in _ADAPTER_ROUTES:
-                for adapters in (deployment.revision.adapters, *(r.engine.adapters for r in asked if r.engine)):
-                    adapters.append((request.path, body))
+                deployment.note_adapter(request.path, body, asked)
             return worst
 
         # Replicas must not be left disagreeing because the client went away.
         return await asyncio.shield(ask_and_record())
 
-    async def _models(self, deployments: list[Deployment]) -> web.Response:
+    async def _models(self, deployments: Sequence[Service]) -> web.Response:
         models = []
         for deployment in deployments:
             listed = [
                 {"id": name, "object": "model", "created": 0, "owned_by": "vllm"} for name in sorted(deployment.models)
             ]
             for replica in deployment.serving[:1]:
-                if answer := await _get(replica, "/v1/models", deployment.revision.headers):
+                if answer := await _get(replica, "/v1/models", routing.bearer(deployment.api_keys)):
                     listed = json.loads(answer)["data"]
             models += listed
         return web.json_response({"object": "list", "data": models})
 
     async def _metrics(self) -> web.Response:
-        async def page(replica: Replica) -> tuple[str, str]:
-            name, text = replica.revision.recipe.served_names[0], await _get(replica, "/metrics", {})
-            return replica.id, routing.relabel(text, replica.engine.first_name if replica.engine else name, name)
+        async def page(replica: Place) -> tuple[str, str]:
+            return replica.id, replica.relabel(await _get(replica, "/metrics", {}))
 
         return web.Response(text=routing.merge_metrics(await asyncio.gather(*map(page, self._serving()))))
+
+
+async def _pass_on(request: web.Request, stream: Stream) -> web.StreamResponse | None:
+    """None if nobody answered."""
+    response: web.StreamResponse | None = None
+    try:
+        async with contextlib.aclosing(stream.frames()) as frames:
+            async for frame in frames:
+                if isinstance(frame, Head):
+                    response = relay.response_for(frame.status, CIMultiDict(frame.headers), stream.speaker.id)
+                    await response.prepare(request)
+                elif response is not None:
+                    await (response.write(frame.data) if isinstance(frame, Body) else response.write_eof())
+        if response is not None and not stream.has_ended:
+            await relay.cut(request, response)
+        return response
+    except ConnectionError:
+        return web.Response() if response is None else response
 
 
 async def _ask(replica: Place, request: web.Request, body: bytes, looks_on: bool) -> web.StreamResponse | None:
@@ -219,14 +241,14 @@ async def _ask(replica: Place, request: web.Request, body: bytes, looks_on: bool
     with contextlib.suppress(relay.NoAnswer):
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return await relay.join_websockets(replica.session, request)
-        answer = await relay.send(replica.session, request, body)
+        answer = await relay.send(replica.session, relay.Question.of(request, body))
         if not (looks_on and answer.status == 404):
             return await relay.pass_back(request, answer, replica.id)
         answer.release()
     return None
 
 
-async def _get(replica: Replica, route: str, headers: dict[str, str]) -> str:
+async def _get(replica: Place, route: str, headers: dict[str, str]) -> str:
     """Empty if the replica does not answer."""
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         if replica.session and not replica.session.closed:
@@ -239,6 +261,6 @@ def _unauthorized() -> _Refusal:
     return _Refusal(401, "AuthenticationError", "The API key is missing or wrong.")
 
 
-def _no_replica(deployments: list[Deployment]) -> _Refusal:
+def _no_replica(deployments: Sequence[Service]) -> _Refusal:
     names = ", ".join(deployment.name for deployment in deployments) or "any model"
     return _Refusal(503, "ServiceUnavailableError", f"No replica of {names} is serving now.")

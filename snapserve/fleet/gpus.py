@@ -6,16 +6,19 @@ import os
 from snapserve.errors import InputError
 
 
-def usable_gpus() -> list[str]:
-    """The UUIDs that CUDA_VISIBLE_DEVICES allows. None where torch is a CPU build or there is no driver."""
+def is_cpu_build() -> bool:
     try:
         importlib.metadata.version("vllm")
-        cpu_build = importlib.metadata.version("torch").endswith("+cpu")
+        return importlib.metadata.version("torch").endswith("+cpu")
     except importlib.metadata.PackageNotFoundError:
         raise InputError(
             "Replicas need vLLM, which is not installed. Install snapserve with its `vllm` extra."
         ) from None
-    if cpu_build or not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")):
+
+
+def usable_gpus() -> list[str]:
+    """The UUIDs that CUDA_VISIBLE_DEVICES allows. None where torch is a CPU build or there is no driver."""
+    if is_cpu_build() or not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")):
         return []
     from snapserve.memory.driver import visible_gpus
 

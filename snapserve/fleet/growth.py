@@ -1,8 +1,9 @@
 """Adding replicas and standbys of one revision: from the pool where it has any, and otherwise new."""
 
 import asyncio
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from snapserve.errors import SnapserveError
 from snapserve.fleet import standby
@@ -16,19 +17,25 @@ class Growth:
     """Used once. If it fails or is cancelled, it takes away what is unfinished."""
 
     def __init__(
-        self, roster: Roster, revision: Revision, join: Callable[[Replica], None], depth: str, strict: bool = False
+        self,
+        roster: Roster,
+        revision: Revision,
+        join: Callable[[Replica], None],
+        depth: str,
+        strict: bool = False,
+        gpus: Sequence[str] = (),
     ) -> None:
         """`join` is called with each replica that is meant to serve, as soon as there is one."""
         self._roster, self._revision, self._join = roster, revision, join
-        self._serves = Errand(strict=strict)
-        self._stands_by = Errand(serves=False, depth=depth, strict=strict)
+        self._serves = Errand(strict=strict, gpus=tuple(gpus))
+        self._stands_by = Errand(serves=False, depth=depth, strict=strict, gpus=tuple(gpus))
         self._started: list[Replica] = []
         self._builder: Replica | None = None
 
     async def run(self, replicas: int, standbys: int = 0, prepares: bool = False) -> None:
         """Add `replicas`, and bring the pool up to `standbys`. If it `prepares`, the image is built even for none."""
         roster, revision = self._roster, self._revision
-        try:
+        async with self._undone_on_failure():
             if replicas > sum(replica.state == "standby" for replica in roster.standbys(revision)):
                 roster.check_room(revision, replicas)
             if not revision.weights and not revision.has_started:
@@ -49,9 +56,22 @@ class Growth:
                 if isinstance(error, BaseException):
                     raise error
             await asyncio.gather(*map(self._settled, self._started))
+
+    async def start(self, name: str, stands_by: bool = False, builds: bool = False) -> None:
+        """One new engine. One that `builds` goes ahead of the others, and then ends."""
+        errand = self._stands_by if stands_by else self._serves
+        async with self._undone_on_failure():
+            if builds:
+                self._builder = await self._start(dataclasses.replace(errand, serves=False, leads=True), name)
+            await settled(self._builder if builds and self._builder else await self._start(errand, name))
+
+    @contextlib.asynccontextmanager
+    async def _undone_on_failure(self) -> AsyncIterator[None]:
+        try:
+            yield
         except BaseException:
             unfinished = [replica for replica in self._started if replica.state in ("starting", "failed")]
-            await roster.carry_out(_stop(unfinished))
+            await self._roster.carry_out(_stop(unfinished))
             raise
 
     async def wake(self, replica: Replica) -> None:
@@ -87,10 +107,10 @@ class Growth:
                 revision.say(f"There is no room to start {missing - added} of the standbys. They start when there is.")
                 break
 
-    async def _start(self, errand: Errand) -> Replica:
+    async def _start(self, errand: Errand, name: str | None = None) -> Replica:
         # The first to start after a build takes the builder's place.
         builder, self._builder = self._builder, None
-        replica = await self._roster.start(self._revision, errand, builder.id if builder else None)
+        replica = await self._roster.start(self._revision, errand, builder.id if builder else name, not builder)
         replica.phases |= builder.phases if builder else {}
         self._started.append(replica)
         if errand.serves:

@@ -1,81 +1,128 @@
-"""In a node's process: another host's agent visits a replica here. KV blocks never pass through this host's agent."""
+"""In a node's process: another host's gateway visits a replica here. KV blocks never pass through an agent here."""
 
 import contextlib
+import functools
 import http.client
+import logging
 import socket
 from pathlib import Path
+from typing import Any
 
 from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.fleet import client
-from snapserve.fleet.messages import MIGRATION_ROUTE, SECRET_HEADER, Entrance, Offers
+from snapserve.fleet.messages import MIGRATION_ROUTE, SECRET_HEADER, Entrance, ListReplicas, Offers, Report
 from snapserve.migration import crossing, messages
-from snapserve.migration.messages import BLOCKS, HTTP, Contents, Deliver, Lane, Layout, Seek, Visit
+from snapserve.migration.messages import BLOCKS, HTTP, Contents, Deliver, Forward, Lane, Layout, Seek, Visit
 from snapserve.migration.parcel import Parcel
 from snapserve.migration.ranks import Ranks
+from snapserve.migration.tunnel import Tunnel
 from snapserve.multicast.messages import Guest
+from snapserve.multicast.node import Node
+from snapserve.multicast.trust import Trust
 from snapserve.multicast.wire import Wire
+from snapserve.snapshot.store import Store
+
+logger = logging.getLogger("snapserve")
 
 _IDLE_SECONDS = 10
 _ENGINE_SECONDS = 120
-_visits: dict[str, tuple[Entrance, list[Parcel]]] = {}
-"""By a visit's ticket, its engine and a parcel for each rank."""
+_visits: dict[str, "_Stay"] = {}
+"""By their tickets."""
 
 
-def receive(home: Path, wire: Wire, first: Guest) -> None:
+def receive(home: Path, trusted: Trust, wire: Wire, first: Guest) -> None:
     request: Seek | Visit | Lane = messages.decode(crossing.hear(wire, 0, first), Seek | Visit | Lane)
-    if isinstance(request, Lane):
-        return _serve_lane(wire, request)
+    with contextlib.ExitStack() as held:
+        if isinstance(request, Lane):
+            _serve_lane(wire, request)
+        elif isinstance(request, Seek):
+            crossing.say(wire, _agent(home, held).ask(request, Offers).offers)
+        elif request.purpose == HTTP:
+            Tunnel(wire, connect=functools.partial(_let_in, home, request)).run()
+        else:
+            entrance = _agent(home, held).ask(request, Entrance)
+            held.callback(_visits.pop, request.ticket, None)
+            _obey(wire, _Stay(entrance, request, trusted, held))
+
+
+def _agent(home: Path, held: contextlib.ExitStack) -> client.Connection:
+    """The agent counts a guest, and keeps what it has reserved, until this connection ends."""
     if (agent := client.connect(home)) is None:
         raise NotFoundError("No deployment is running there.")
-    # The agent counts the guest, and keeps what it has reserved, until this connection ends.
-    with agent:
-        agent.socket.settimeout(_ENGINE_SECONDS)
-        if isinstance(request, Seek):
-            return crossing.say(wire, agent.ask(request, Offers).offers)
-        entrance = agent.ask(request, Entrance)
-        if request.purpose != HTTP:
-            try:
-                return _obey(wire, entrance, request)
-            finally:
-                _visits.pop(request.ticket, None)
-        with _connect(entrance) as engine:
-            return crossing.pump(wire, engine)
+    held.enter_context(agent).socket.settimeout(_ENGINE_SECONDS)
+    return agent
+
+
+def _let_in(home: Path, visit: Visit, held: contextlib.ExitStack) -> socket.socket | None:
+    try:
+        return held.enter_context(_connect(_agent(home, held).ask(visit, Entrance)))
+    except (SnapserveError, OSError) as error:
+        logger.info("A request for %s was turned away: %s", visit.replica, error)
+        return None
 
 
 def _serve_lane(wire: Wire, lane: Lane) -> None:
     """A lane writes to no KV cache, so one that outlasts its visit can harm no engine."""
-    while visit := _visits.get(lane.ticket):
+    while stay := _visits.get(lane.ticket):
         if not wire.ready(1):
             continue
-        if lane.for_journals:
-            follow: messages.Follow = messages.decode(crossing.hear(wire, 0), messages.Follow)
-            crossing.say(wire, _post(visit[0], messages.encode(follow)))
+        if lane.for_orders:
+            messages.decode(order := crossing.hear(wire, 0), messages.Follow | messages.Survey | messages.Upcoming)
+            crossing.say(wire, _post(stay.entrance, order))
         else:
-            crossing.take(wire, visit[1])
+            crossing.take(wire, stay.parcels)
 
 
-def _obey(wire: Wire, entrance: Entrance, visit: Visit) -> None:
-    ranks, sizes = None, list[int]()
+def _obey(wire: Wire, stay: "_Stay") -> None:
     while True:
         data = crossing.hear(wire, _IDLE_SECONDS)
-        order: messages.Order | Deliver = messages.decode(data, messages.Order | Deliver)
-        if not (visit.purpose == BLOCKS or isinstance(order, messages.Follow | messages.Adopt)):
+        order: messages.Order | Deliver | Forward = messages.decode(data, messages.Order | Deliver | Forward)
+        if not (stay.visit.purpose == BLOCKS or isinstance(order, messages.Follow | messages.Adopt)):
             raise InputError("This visit is not for blocks.")
         if isinstance(order, messages.Describe):
-            ranks = Ranks(messages.decode(_post(entrance, data), Layout))
-            sizes = (description := ranks.describe()).block_sizes
-            _visits[visit.ticket] = entrance, [Parcel.blank(Contents(size, [], True)) for size in sizes]
-            crossing.say(wire, description)
+            crossing.say(wire, stay.describe())
         elif isinstance(order, Deliver):
-            fits = [
-                c.on_host and 0 <= c.size <= s * len(order.blocks) for c, s in zip(order.contents, sizes, strict=False)
-            ]
-            if ranks is None or len(order.contents) != len(sizes) or not all(fits):
-                raise InputError("These blocks are not of the size that the engine has.")
-            ranks.scatter(list(map(Parcel.blank, order.contents, _visits[visit.ticket][1])), order.blocks)
+            stay.deliver(order)
             crossing.say(wire, None)
+        elif isinstance(order, Forward):
+            crossing.say(wire, stay.forward(order))
         else:
-            crossing.say(wire, _post(entrance, data))
+            crossing.say(wire, _post(stay.entrance, data))
+
+
+class _Stay:
+    """One visit's dealings with an engine's ranks."""
+
+    def __init__(self, entrance: Entrance, visit: Visit, trusted: Trust, held: contextlib.ExitStack) -> None:
+        self.entrance, self.visit, self._trust, self._held = entrance, visit, trusted, held
+        self.parcels: list[Parcel] = []
+        """One for each rank, which the lanes fill."""
+        self._ranks: Ranks | None = None
+        self._sizes: list[int] = []
+        self._lanes: dict[str, crossing.Lanes] = {}
+
+    def describe(self) -> messages.Description:
+        self._ranks = Ranks(messages.decode(_post(self.entrance, messages.encode(messages.Describe())), Layout))
+        self._sizes = (description := self._ranks.describe()).block_sizes
+        self.parcels = [Parcel.blank(Contents(size, [], True)) for size in self._sizes]
+        _visits[self.visit.ticket] = self
+        return description
+
+    def deliver(self, order: Deliver) -> None:
+        sizes = self._sizes
+        fits = [c.on_host and 0 <= c.size <= s * len(order.blocks) for c, s in zip(order.contents, sizes, strict=False)]
+        if self._ranks is None or len(order.contents) != len(sizes) or not all(fits):
+            raise InputError("These blocks are not of the size that the engine has.")
+        self._ranks.scatter(list(map(Parcel.blank, order.contents, self.parcels)), order.blocks)
+
+    def forward(self, order: Forward) -> list[Contents]:
+        if self._ranks is None or not order.gather.on_host:
+            raise InputError("These blocks cannot be sent.")
+        if order.ticket not in self._lanes:
+            self._lanes[order.ticket] = crossing.Lanes(order.address, self._trust, order.ticket, order.transport)
+            self._held.callback(self._lanes[order.ticket].close)
+        self._lanes[order.ticket].fill(parcels := self._ranks.gather(order.gather))
+        return [parcel.contents for parcel in parcels]
 
 
 def _connect(entrance: Entrance) -> socket.socket:
@@ -98,3 +145,19 @@ def _post(entrance: Entrance, order: bytes) -> bytes:
     if response.status != 200:
         raise SnapserveError(answer.decode(errors="replace"))
     return answer
+
+
+def is_serving(home: Path) -> bool:
+    """Whether a replica here is running requests."""
+    with contextlib.suppress(SnapserveError, OSError):
+        if connection := client.connect(home):
+            with connection:
+                connection.socket.settimeout(1)
+                return any(replica.running for replica in connection.ask(ListReplicas(), Report).replicas)
+    return False
+
+
+def open_node(store: Store, listen: list[str], trusted: Trust, **place: Any) -> Node:
+    """One that takes guests too."""
+    is_busy, on_guest = functools.partial(is_serving, store.root), functools.partial(receive, store.root, trusted)
+    return Node(store, listen, trusted, is_busy=is_busy, on_guest=on_guest, **place)

@@ -31,9 +31,7 @@ async def offer(deployment: Deployment, request: Seek) -> Offers:
     if missing := [(LOAD_ADAPTER, body) for body in request.adapters if body not in present]:
         revision.adapters += missing
         for replica in replicas:
-            if replica.engine:
-                await replica.engine.catch_up_on_adapters(revision)
-                await replica.refresh_models()
+            await replica.catch_up_on_adapters()
     if not replicas:
         raise SnapserveError(f"No replica of {deployment.name} is serving there.")
     return Offers([Offer(r.id, max(r.capacity - r.running, 0), sorted(r.models)) for r in replicas])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from snapserve.fleet import routing
-from snapserve.fleet.away import Place
+from snapserve.fleet.places import Place
 
 
 class Full(Exception):

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from snapserve.migration.messages import Offer, Seek, Visit
+from snapserve.errors import InputError
+from snapserve.migration.messages import Facts, Offer, Seek, Visit
 from snapserve.units import count, format_size
 
 
@@ -21,6 +22,14 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     max_replicas: int | None = None
     max_queue: int | None = None
     idle_timeout: float | None = None
+
+    @property
+    def follows_load(self) -> bool:
+        return bool(self.max_replicas or self.idle_timeout)
+
+    @property
+    def queue(self) -> int:
+        return 1024 if self.max_queue is None else self.max_queue
 
     def updated(self, other: "Policy") -> "Policy":
         given = {name: value for name, value in msgspec.structs.asdict(other).items() if value is not None}
@@ -66,10 +75,44 @@ class Warm(_Tagged, kw_only=True):
     changes: str | None = None
     """A hash of the changed weights that its engines take from `checkpoint`."""
     checkpoint: str | None = None
+    model: str | None = None
+    """For a cluster, which finds the image itself."""
+    key: str | None = None
+    """Set by a cluster's coordinator, for which the agent holds this one revision of the deployment."""
 
     @property
     def migrates(self) -> bool:
         return self.migration is not False
+
+    @property
+    def is_served_here(self) -> bool:
+        return not (self.build_only or self.key)
+
+    def differences(self, running: "Warm") -> list[str]:
+        fields = {"image": "weights or files", "arguments": "vLLM arguments", "api_keys": "API keys"}
+        fields |= {"share_gpu": "GPU sharing", "changes": "weights"}
+        changed = [text for name, text in fields.items() if getattr(self, name) != getattr(running, name)]
+        return changed + ["migration settings"] * (self.migration not in (None, running.migrates))
+
+    def check_same(self, running: "Warm") -> None:
+        """Repeating a `warm` changes nothing but the counts, and never passes other weights off as served."""
+        if changed := self.differences(running):
+            raise InputError(
+                f"The deployment {running.name} is running with other {' and '.join(changed)}. "
+                f"Roll this one out with --replace {running.name}, or give it another --name."
+            )
+
+    def replacing(self, old: "Warm") -> "Warm":
+        """What it leaves out stays as it was."""
+        return msgspec.structs.replace(
+            self,
+            name=old.name,
+            arguments=self.arguments or old.arguments,
+            folder=self.folder if self.arguments else old.folder,
+            api_keys=self.api_keys or old.api_keys,
+            share_gpu=self.share_gpu or old.share_gpu,
+            migration=old.migration if self.migration is None else self.migration,
+        )
 
 
 class Restore(_Tagged):
@@ -86,6 +129,7 @@ class Migrate(_Tagged):
 class Drain(_Tagged):
     seconds: float
     peers: Peers | None
+    node: str | None = None
 
 
 class WriteCheckpoint(_Tagged):
@@ -105,6 +149,56 @@ class Stop(_Tagged):
 
 class ListReplicas(_Tagged):
     pass
+
+
+class Follow(_Tagged):
+    """For a cluster: a deployment's events, until it is stopped."""
+
+    name: str
+
+
+class ReadLogs(_Tagged):
+    """For a cluster. On one host the command reads the files itself."""
+
+    names: list[str]
+    starts: dict[str, int]
+    last: int | None
+    """So many lines, of each log that has no start."""
+
+
+# From a cluster. Each is answered with `Lodgers`.
+
+
+class ListLodgers(_Tagged):
+    pass
+
+
+class AddEngine(_Tagged, kw_only=True):
+    """Start one of this name, or wake the standby that has it."""
+
+    key: str
+    replica: str
+    gpus: list[str]
+    neighbours: int
+    """How many engines are expected on this host."""
+    depth: str | None = None
+    builds: bool = False
+    """Only make the engine image, if there is none."""
+    strict: bool = False
+
+
+class RetireEngine(_Tagged):
+    replica: str
+    depth: str | None = None
+    seconds: float | None = None
+    """Requests that have not finished by then are cut off."""
+
+
+class Refresh(_Tagged):
+    """Look for an engine image that has come since, and load adapters."""
+
+    key: str
+    adapters: list[tuple[str, bytes]]
 
 
 # From an engine's workers. `role` tells the target model from a draft, and `part` names the rank.
@@ -210,6 +304,11 @@ class ReplicaStatus(msgspec.Struct):
     phase: str | None = None
     depth: str | None = None
 
+    @classmethod
+    def of_nothing(cls, name: str, node: str) -> "ReplicaStatus":
+        """Of a replica that has no process yet."""
+        return cls(name, "", "", "starting", node, [], None, 0, 0, None, None, {}, None)
+
 
 class Event(_Tagged):
     text: str
@@ -235,6 +334,30 @@ class Report(_Tagged):
     models: list[str] = []
     engine_images: list[str] = []
     standbys: list[ReplicaStatus] = []
+    home: str | None = None
+    """On a cluster, the store of the node that asked."""
+
+
+class Logs(_Tagged):
+    pieces: dict[str, tuple[int, bytes]]
+    """Whole lines of each log, and where they end."""
+
+
+class Lodger(msgspec.Struct):
+    status: ReplicaStatus
+    key: str
+    capacity: int = 1
+    models: list[str] = []
+    facts: Facts = {}
+    migrates: bool = False
+    stands_by: bool = False
+    """Or is on its way there."""
+
+
+class Lodgers(_Tagged):
+    lodgers: list[Lodger] = []
+    is_built: dict[str, bool] = {}
+    """By the key of each revision that it holds: whether an engine would have nothing to build or compile."""
 
 
 class _Moved(_Tagged, kw_only=True):
@@ -245,6 +368,14 @@ class _Moved(_Tagged, kw_only=True):
     cache_bytes: int = 0
     pause_ms: float = 0
     seconds: float = 0
+
+    def add(self, other: "_Moved") -> None:
+        counts = ("requests", "recomputed_requests", "recomputed_tokens", "bytes", "cache_bytes")
+        for name in {*counts, "finished", "held", "ended"}.intersection(
+            self.__struct_fields__, other.__struct_fields__
+        ):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.pause_ms = max(self.pause_ms, other.pause_ms)
 
 
 class Migrated(_Moved):
@@ -268,6 +399,10 @@ class Drained(_Moved):
     finished: int = 0
     held: int = 0
     ended: int = 0
+
+    @property
+    def outcome(self) -> str:
+        return f"{self.requests} moved ({self.recomputed_requests} of them recomputed), {self.finished} finished"
 
 
 class Checkpointed(_Tagged):
@@ -307,7 +442,8 @@ FromWorker = CountArenas | Loading | AttachArena | DropArena | Loaded | Saved
 Control = Sleep | Wake | Attach
 _Request = Warm | Scale | Stop | ListReplicas | Migrate | Drain | WriteCheckpoint | Restore | Seek | Visit
 _Answer = Event | Failure | Done | Report | Migrated | Drained | Checkpointed | Restored | Offers | Entrance
-Message = _Request | _Answer | FromWorker | Fork | Forked
+Lodging = ListLodgers | AddEngine | RetireEngine | Refresh
+Message = _Request | _Answer | Lodging | Lodgers | Follow | ReadLogs | Logs | FromWorker | Fork | Forked
 
 REPLICA_VARIABLE = "SNAPSERVE_REPLICA"
 """Set in an engine that the agent started."""

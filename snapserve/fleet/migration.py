@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from snapserve.errors import SnapserveError, error_for
-from snapserve.fleet.away import Place
+from snapserve.fleet import port
 from snapserve.fleet.courier import Courier
 from snapserve.fleet.messages import Event, Migrated
-from snapserve.fleet.replica import Replica
+from snapserve.fleet.places import Place
 from snapserve.fleet.stream import Attempt, Stream
 from snapserve.migration import messages, plan
 from snapserve.migration.messages import BLOCKS, Extent, Keys, Kv
@@ -63,15 +63,16 @@ class Migration:
 
     def __init__(
         self,
-        source: Replica,
+        source: Place,
         destination: Place,
         streams: list[Stream],
         deadline: float,
+        say: Callable[[Event], None],
         warms: bool = True,
         stays_until: float = 0,
     ) -> None:
         """If it `warms`, the prefix cache follows. Requests that end before `stays_until` may be left to."""
-        self._source, self._destination, self._streams = source, destination, streams
+        self._source, self._destination, self._streams, self._say = source, destination, streams, say
         self._protocol, self._stays_until = Protocol(deadline, warms), stays_until
         # The handover needs the rest.
         self._copies_until = deadline - min(0.3 * (deadline - time.monotonic()), 3 * _LAST_COPY_SECONDS)
@@ -102,7 +103,7 @@ class Migration:
         protocol, started, failure = self._protocol, time.monotonic(), None
         while (step := protocol.step) is not Step.DONE:
             if step in (Step.PREPARE, Step.COPY, Step.HOLD, Step.WARM):
-                self._source.revision.on_event(Event(step.value, self._source.id))
+                self._say(Event(step.value, self._source.id))
             try:
                 async with asyncio.timeout(self._time_for(step)):
                     copied = await STEPS[step](self)
@@ -134,7 +135,8 @@ class Migration:
         destination = await self._visits.enter_async_context(self._destination.visit(BLOCKS))
         if self._destination.state != "serving":
             raise SnapserveError("that replica has stopped serving")
-        self._courier = Courier(source, destination, *await asyncio.gather(source.describe(), destination.describe()))
+        # The source first, as every gateway does, or two could each hold one engine and wait for the other.
+        self._courier = Courier(source, destination, await source.describe(), await destination.describe())
         self._report.recomputed_because = self._courier.obstacle
         for stream in self._streams:
             if stream.owner and stream.owner.replica is self._source and stream.transcript.is_movable:
@@ -273,7 +275,7 @@ class Migration:
         goes_on, before = True, courier.bytes_moved
         while keys and goes_on:
             batch, keys = keys[: courier.most], keys[courier.most :]
-            goes_on = await courier.reserve(await courier.source.hold(batch), spares=True)
+            goes_on = await courier.reserve(await port.hold(courier.source, batch), spares=True)
             await courier.destination.ask(messages.Publish(await courier.carry(self._copies_until)), None)
             goes_on, self._report.cache_bytes = goes_on and not courier.owed, courier.bytes_moved - before
             await self._let_go(cold=True)

@@ -6,7 +6,7 @@ import contextlib
 import msgspec
 
 from snapserve.errors import InputError, SnapserveError, error_for
-from snapserve.fleet import checkpoints, messages, moves
+from snapserve.fleet import checkpoints, messages, moves, shares
 from snapserve.fleet.agent import Agent, Say, attended
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.messages import LOAD_ADAPTER, Warm
@@ -41,7 +41,7 @@ async def drain(agent: Agent, request: messages.Drain, say: Say) -> messages.Dra
 async def leave(deployments: list[Deployment]) -> None:
     """Before the agent exits: drain those that have somewhere to go. Their streams still need the gateway."""
     leaving = [d for d in deployments if (d.request.peers or d.away.peers) and d.request.migrates and not d.is_stopping]
-    await moves.drain(leaving, moves.USUAL_SECONDS, None)
+    await moves.drain(leaving, shares.USUAL_SECONDS, None)
     await asyncio.gather(*(deployment.finish_streams(_LAST_STREAMS_SECONDS) for deployment in leaving))
 
 
@@ -62,7 +62,7 @@ async def restore(agent: Agent, request: Warm, say: Say) -> messages.Restored:
         if running:
             keys, shares = request.api_keys or running.request.api_keys, running.request.share_gpu
             request = msgspec.structs.replace(request, api_keys=keys, share_gpu=shares, migration=None)
-            if changed := running.differences(request):
+            if changed := request.differences(running.request):
                 raise InputError(f"{running.name} is running with other {' and '.join(changed)}. Give another --name.")
             if obstacle := running.revision.recipe.migration_obstacle:
                 raise InputError(f"{running.name} cannot take a checkpoint, because {obstacle}. Give another --name.")

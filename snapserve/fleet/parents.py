@@ -48,6 +48,7 @@ class Parent:
 
     def _receive(self) -> Message | None:
         buffer = bytearray()
+        message: Message | None
         while (message := channel.take_message(buffer)) is None and (data := self._socket.recv(1 << 16)):
             buffer += data
         return message

@@ -28,7 +28,16 @@ class Port(Protocol):
 
     async def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None: ...
 
+    async def send(self, gather: messages.Gather, destination: "Port", blocks: list[int]) -> int:
+        """Into those blocks of the destination. Returns the bytes that it took."""
+
     async def release(self, cold: bool) -> None: ...
+
+
+async def hold(port: Port, keys: Keys) -> dict[bytes, int]:
+    """The blocks of those keys that are still cached."""
+    found: list[int | None] = await port.ask(messages.Hold(keys), list[int | None])
+    return {key: block for key, block in zip(keys, found, strict=True) if block is not None}
 
 
 class InTurn:
@@ -64,10 +73,9 @@ class LocalPort:
     async def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:
         await self.on_ranks(Ranks.scatter, parcels, blocks)
 
-    async def hold(self, keys: Keys) -> dict[bytes, int]:
-        """The blocks of those keys that are still cached."""
-        found: list[int | None] = await self.ask(messages.Hold(keys), list[int | None])
-        return {key: block for key, block in zip(keys, found, strict=True) if block is not None}
+    async def send(self, gather: messages.Gather, destination: Port, blocks: list[int]) -> int:
+        await destination.scatter(parcels := await self.on_ranks(Ranks.gather, gather), blocks)
+        return sum(parcel.contents.size for parcel in parcels)
 
     async def on_ranks(self, call: Callable[..., Result], *arguments: object) -> Result:
         self._ranks = self._ranks or Ranks(await self.ask(messages.Describe(), Layout))

@@ -106,11 +106,7 @@ class Recipe:
     @functools.cached_property
     def migration_obstacle(self) -> str | None:
         """Why its requests stay with the replica that began them."""
-        if not self.request.migrates:
-            return "--no-migration is given"
-        if self.arguments.has("worker-cls") or self.arguments.count("api-server-count") > 1:
-            return f"vLLM's --{'worker-cls' if self.arguments.has('worker-cls') else 'api-server-count'} is given"
-        return None
+        return self.arguments.migration_obstacle if self.request.migrates else "--no-migration is given"
 
     @property
     def sleep_obstacle(self) -> str | None:

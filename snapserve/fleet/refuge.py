@@ -3,34 +3,31 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from snapserve.errors import SnapserveError
 from snapserve.fleet import routing
-from snapserve.fleet.away import Place
-from snapserve.fleet.revision import Revision
+from snapserve.fleet.places import Place, Suits
 
 if TYPE_CHECKING:
     from snapserve.fleet.deployment import Deployment
 
 logger = logging.getLogger("snapserve")
 
-_HOLD_SECONDS = 120  # Long enough for a replica that died to start again.
+HOLD_SECONDS = 120  # Long enough for a replica that died to start again.
 _SEEK_SECONDS = 2
 
 
-async def find(
-    deployment: "Deployment", revision: Revision, suits: Callable[[Place], bool], since: float
-) -> Place | None:
+async def find(deployment: "Deployment", revision: object, suits: Suits, since: float) -> Place | None:
     """One of the same weights, with the request counted as running there. None if none comes in time."""
     away = deployment.away
-    while not deployment.is_stopping and (now := time.monotonic()) < since + _HOLD_SECONDS:
+    while not deployment.is_stopping and (now := time.monotonic()) < since + HOLD_SECONDS:
         places: list[Place] = [r for r in deployment.serving if r.revision is revision and suits(r)]
         if places := places or [r for r in away.offered if r.revision is revision and suits(r)]:
             (best := routing.by_load(places, 0)[0]).running += 1
             return best
-        if revision is not deployment.revision and all(r.revision is not revision for r in deployment.active):
+        known = [deployment.revision, *(replica.revision for replica in deployment.active)]
+        if (ours := next((each for each in known if each is revision), None)) is None:
             break
         if not deployment.active and deployment.has_standby:
             try:
@@ -39,6 +36,6 @@ async def find(
                 logger.warning("%s", error)
                 await asyncio.sleep(_SEEK_SECONDS)
         elif away.peers and now > away.sought_at + _SEEK_SECONDS:
-            await away.seek(away.peers, revision, deployment.models, _SEEK_SECONDS)
+            await away.seek(away.peers, ours, deployment.models, _SEEK_SECONDS)
         await asyncio.sleep(0.02)
     return None

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
+from yarl import URL
 
 from snapserve.fleet.messages import SECRET_HEADER
 from snapserve.migration.messages import STREAM_HEADER
@@ -17,11 +19,27 @@ _OF_ONE_HOP = frozenset(
 )
 # The body is passed on as the server has decoded it, and only the agent may send the last two.
 _OF_THE_REQUEST = _OF_ONE_HOP | {"content-length", "content-encoding", SECRET_HEADER, STREAM_HEADER}
-_STREAM_CUT = b'\n\ndata: {"error": {"message": "The replica died.", "type": "ReplicaError", "code": 502}}\n\n'
+STREAM_CUT = b'\n\ndata: {"error": {"message": "The replica died.", "type": "ReplicaError", "code": 502}}\n\n'
 
 
 class NoAnswer(Exception):
     """Nothing has reached the client, so another replica can be asked."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """A client's request, as it can be put to any replica."""
+
+    method: str
+    target: URL
+    headers: Mapping[str, str]
+    body: bytes
+
+    @classmethod
+    def of(cls, request: web.BaseRequest, body: bytes) -> "Question":
+        # Built from parts, so that a path such as //host/ cannot name another server.
+        target = request.rel_url.with_path("/" + request.rel_url.raw_path.lstrip("/"), encoded=True, keep_query=True)
+        return cls(request.method, target, request.headers, body)
 
 
 def _end_to_end(headers: Mapping[str, str], dropped: frozenset[str]) -> CIMultiDict[str]:
@@ -29,20 +47,18 @@ def _end_to_end(headers: Mapping[str, str], dropped: frozenset[str]) -> CIMultiD
 
 
 async def send(
-    session: aiohttp.ClientSession | None, request: web.BaseRequest, body: bytes, ours: Mapping[str, str] = {}
+    session: aiohttp.ClientSession | None, question: Question, ours: Mapping[str, str] = {}
 ) -> aiohttp.ClientResponse:
     if session is None or session.closed:
         raise NoAnswer
-    headers = _end_to_end(request.headers, _OF_THE_REQUEST)
+    headers = _end_to_end(question.headers, _OF_THE_REQUEST)
     headers.update(ours)
-    # Built from parts, so that a path such as //host/ cannot name another server.
-    target = request.rel_url.with_path("/" + request.rel_url.raw_path.lstrip("/"), encoded=True, keep_query=True)
     try:
         return await session.request(
-            request.method,
-            target,
+            question.method,
+            question.target,
             headers=headers,
-            data=body or None,
+            data=question.body or None,
             allow_redirects=False,
             skip_auto_headers=["Content-Type"],
         )
@@ -75,7 +91,7 @@ async def cut(request: web.BaseRequest, response: web.StreamResponse) -> None:
     """Whichever side broke off, a cut answer must never look complete."""
     if response.content_type == "text/event-stream":
         with contextlib.suppress(ConnectionError):
-            await response.write(_STREAM_CUT)
+            await response.write(STREAM_CUT)
     if request.transport:
         request.transport.close()
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import aiohttp
 
 from snapserve.errors import DamagedError, SnapserveError
-from snapserve.fleet import admission, checkpoints, standby
+from snapserve.fleet import admission, checkpoints, routing, standby
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.canary import Prober
-from snapserve.fleet.engine import Engine
+from snapserve.fleet.engine import Engine, list_models
 from snapserve.fleet.ledger import Ledger, Placement
 from snapserve.fleet.messages import Event, ReplicaStatus
 from snapserve.fleet.parents import Parents
@@ -56,6 +56,8 @@ class Errand:
     in_background: bool = False
     strict: bool = False
     """A failed canary is final."""
+    gpus: tuple[str, ...] = ()
+    """If there are any, it must take these."""
 
 
 class _StartAgain(Exception):
@@ -321,13 +323,21 @@ class Replica:
             await engine.pause()
         built = await admission.complete_image(revision, self.id, workers, self.placement)
         await checkpoints.change_weights(self)
-        await engine.catch_up_on_adapters(revision)
-        await self.refresh_models()
+        await self.catch_up_on_adapters()
         return built
 
-    async def refresh_models(self) -> None:
+    async def catch_up_on_adapters(self) -> None:
         if self.engine:
-            self.models = await self.engine.models(self.revision)
+            await self.engine.catch_up_on_adapters(self.revision)
+        await self.refresh_models()
+
+    async def refresh_models(self) -> None:
+        if self.session:
+            self.models = await list_models(self.session, self.revision.headers)
+
+    def relabel(self, metrics: str) -> str:
+        name = self.revision.recipe.served_names[0]
+        return routing.relabel(metrics, self.engine.first_name if self.engine else name, name)
 
 
 async def _to_its_end(work: Awaitable[None]) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from snapserve.errors import SnapserveError
+from snapserve.fleet import routing
 from snapserve.fleet.arenas import ArenaKey
 from snapserve.fleet.ledger import Need, Placement
 from snapserve.fleet.messages import LOAD_ADAPTER, TARGET, Event
@@ -67,8 +68,7 @@ class Revision:
     @property
     def headers(self) -> dict[str, str]:
         """Engines check keys too when those came from a config file."""
-        keys = self.recipe.request.api_keys
-        return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
+        return routing.bearer(self.recipe.request.api_keys)
 
     @property
     def need(self) -> Need:

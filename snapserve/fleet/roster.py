@@ -66,14 +66,14 @@ class Roster:
                 moved = ledger.place(f"trial {number}", revision.need, free, movable)
                 movable = [name for name in movable if name not in moved]
 
-    async def start(self, revision: Revision, errand: Errand, name: str | None = None) -> Replica:
-        """Place a new engine and launch it. With a `name`, it goes on in that replica's log."""
-        is_new, name = not name, name or self._new_id(revision)
+    async def start(self, revision: Revision, errand: Errand, name: str | None = None, is_new: bool = True) -> Replica:
+        """Place a new engine and launch it. Unless it `is_new`, it goes on in the log of that name."""
+        name = name or self._new_id(revision)
         ledger, on_gpus = self.host.ledger, bool(revision.recipe.request.gpus)
         while on_gpus:
             try:
                 await self._claim(
-                    name, lambda movable: ledger.place(name, revision.need, self._free(revision), movable)
+                    name, lambda movable: ledger.place(name, revision.need, self._free(revision, errand.gpus), movable)
                 )
                 break
             except NoRoom:
@@ -204,8 +204,8 @@ class Roster:
         return f"{slug}-{next(self._numbers.setdefault(slug, itertools.count()))}"
 
     @staticmethod
-    def _free(revision: Revision) -> dict[str, int]:
-        return {gpu: free for gpu, (free, _) in gpus.memory(revision.recipe.request.gpus).items()}
+    def _free(revision: Revision, only: tuple[str, ...] = ()) -> dict[str, int]:
+        return {gpu: free for gpu, (free, _) in gpus.memory(list(only) or revision.recipe.request.gpus).items()}
 
 
 async def settled(replica: Replica) -> None:

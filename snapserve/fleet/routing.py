@@ -40,6 +40,10 @@ def opens(keys: Sequence[str], authorization: str) -> bool:
     return not keys or (scheme.lower() == "bearer" and any(matches))
 
 
+def bearer(keys: Sequence[str]) -> dict[str, str]:
+    return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
+
+
 def _digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="surrogateescape")).digest()
 

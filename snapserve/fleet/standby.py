@@ -145,6 +145,5 @@ async def _wake(replica: "Replica", revision: Revision) -> Exception | None:
         # The engine may be at fault as well as the image. A new engine tells which.
         revision.doubt()
         raise DamagedError(f"it {failure}")
-    await engine.catch_up_on_adapters(revision)
-    await replica.refresh_models()
+    await replica.catch_up_on_adapters()
     return None

@@ -6,22 +6,17 @@ import logging
 import math
 import secrets
 import time
-from typing import TYPE_CHECKING
+from collections.abc import AsyncGenerator
 
 import aiohttp
-from aiohttp import web
-from multidict import CIMultiDict
 
 from snapserve.errors import SnapserveError
-from snapserve.fleet import refuge, relay
-from snapserve.fleet.away import Place
+from snapserve.fleet import relay
+from snapserve.fleet.places import Lender, Place
 from snapserve.fleet.routing import Generation
 from snapserve.migration import messages
-from snapserve.migration.messages import ORDERS, Body, Broken, End, Head
+from snapserve.migration.messages import ORDERS, Broken, End
 from snapserve.migration.transcript import Diverged, Leg, Outgoing, Transcript
-
-if TYPE_CHECKING:
-    from snapserve.fleet.deployment import Deployment
 
 logger = logging.getLogger("snapserve")
 
@@ -50,7 +45,7 @@ class Attempt(Leg):
         stream, buffer = self._stream, bytearray()
         headers = {messages.STREAM_HEADER: messages.HELD * is_held + self.name, "X-Request-Id": stream.request_id}
         try:
-            async with await relay.send(self.replica.session, stream.request, stream.body, headers) as answer:
+            async with await relay.send(self.replica.session, stream.question, headers) as answer:
                 self.opened.set()
                 async for data in answer.content.iter_any():
                     buffer += data
@@ -78,17 +73,15 @@ class Attempt(Leg):
             self._reading.cancel()
         self.opened.set()
         self.replica.streams.discard(self._stream)
-        self._stream.deployment.line.give_back(self.replica)
+        self._stream.lender.give_back(self.replica)
 
 
 class Stream:
     """Only its `owner` is heard. A `shadow` follows the journal, ready to take over."""
 
-    def __init__(
-        self, request: web.Request, body: bytes, model: str | None, generation: Generation, deployment: "Deployment"
-    ) -> None:
-        self.request, self.body, self.deployment = request, body, deployment
-        self.request_id = request.headers.get("X-Request-Id") or generation.request_id or secrets.token_hex(8)
+    def __init__(self, question: relay.Question, model: str | None, generation: Generation, lender: Lender) -> None:
+        self.question, self.lender = question, lender
+        self.request_id = question.headers.get("X-Request-Id") or generation.request_id or secrets.token_hex(8)
         self.transcript = Transcript()
         self.owner: Attempt | None = None
         self.shadow: Attempt | None = None
@@ -115,43 +108,31 @@ class Stream:
         pace = self.tokens_a_second if sum(outputs) > 2 * len(outputs) else 0
         return sum(self._most_tokens - done for done in outputs) / pace if pace else math.inf
 
-    async def run(self) -> web.StreamResponse | None:
-        """None if nobody answered."""
-        response: web.StreamResponse | None = None
-        self.deployment.streams.add(self)
+    async def frames(self) -> AsyncGenerator[Outgoing, None]:
+        """What the client is to get. Without an End the answer was cut, or if there is nothing, nobody answered."""
+        self.lender.streams.add(self)
         try:
             goes_on, deaths = await self._begin(), 0.0
             while goes_on:
-                match frame := await self._out.get():
-                    case Head():
-                        response = relay.response_for(frame.status, CIMultiDict(frame.headers), self._speaker.id)
-                        await response.prepare(self.request)
-                    case Body() if response is not None:
-                        await response.write(frame.data)
-                    case End() if response is not None:
-                        await response.write_eof()
-                        self.has_ended = True
-                        return response
-                    case _:
-                        # A replica that was dead before it took the request says little about the request.
-                        deaths += 1 if self.transcript.journal else 1 / 8
-                        goes_on = deaths <= _MOST_DEATHS and await self._go_on()
-            if response is not None:
-                await relay.cut(self.request, response)
-            return response
-        except ConnectionError:
-            return web.Response() if response is None else response
+                if frame := await self._out.get():
+                    self.has_ended = isinstance(frame, End)
+                    goes_on = not self.has_ended
+                    yield frame
+                else:
+                    # A replica that was dead before it took the request says little about the request.
+                    deaths += 1 if self.transcript.journal else 1 / 8
+                    goes_on = deaths <= _MOST_DEATHS and await self._go_on()
         finally:
             self._disown()
             self.drop_shadow()
-            self.deployment.streams.discard(self)
+            self.lender.streams.discard(self)
 
     def _suits(self, place: Place) -> bool:
         has_failed = time.monotonic() - self._failed_at.get(place, -math.inf) < _SHUN_SECONDS
         return not has_failed and (self._model is None or self._model in place.models)
 
     async def _begin(self) -> bool:
-        if place := await self.deployment.line.take(self._suits):
+        if place := await self.lender.take(self._suits):
             self.transcript, self._began_at = Transcript(), None
             self._own(Attempt(self, place, is_held=False))
         return place is not None
@@ -226,7 +207,7 @@ class Stream:
             self.on_failure(self.owner)
 
     def _own(self, attempt: Attempt) -> None:
-        self.owner, self._speaker, self._revision = attempt, attempt.replica, attempt.revision
+        self.owner, self.speaker, self._revision = attempt, attempt.replica, attempt.revision
         attempt.replica.streams.add(self)
 
     def _disown(self) -> None:
@@ -237,7 +218,7 @@ class Stream:
     async def _resume(self) -> bool:
         """On another replica, which computes the KV cache again."""
         started = time.monotonic()
-        while place := await refuge.find(self.deployment, self._revision, self._suits, started):
+        while place := await self.lender.refuge(self._revision, self._suits, started):
             shadow = self.open_shadow(place)
             await shadow.opened.wait()
             with contextlib.suppress(SnapserveError):

@@ -1,23 +1,29 @@
-"""Between hosts, on a node's connection: messages, parcels over multicast's transports, and one request's bytes."""
+"""Between hosts, on a node's connection: messages, and parcels over multicast's transports."""
 
 import contextlib
-import select
-import socket
-import time
+from concurrent.futures import ThreadPoolExecutor
 
 from snapserve.memory.pages import round_up, view
-from snapserve.migration.messages import Fill, decode, encode
+from snapserve.migration.messages import Fill, Lane, Seek, Visit, decode, encode
 from snapserve.migration.parcel import Parcel
-from snapserve.multicast import lanes
+from snapserve.multicast import lanes, trust
 from snapserve.multicast.messages import Cancel, Guest, Open
 from snapserve.multicast.transport import TCP
-from snapserve.multicast.wire import SILENCE_SECONDS, PeerError, Wire
+from snapserve.multicast.wire import PeerError, Wire
 from snapserve.snapshot.manifest import CHUNK
 
 _PIECE = 1 << 18
 _LONGEST = 1 << 28
-_BEAT_SECONDS = 1
+_LANES = 8
 _DRAINING_SECONDS = 30  # For what a slow link still has in its buffers.
+
+
+def call(address: str, trusted: trust.Trust, first: Seek | Visit | Lane) -> Wire:
+    with contextlib.ExitStack() as undo:
+        wire = undo.enter_context(trust.connect(address, trusted))
+        say(wire, first)
+        undo.pop_all()
+    return wire
 
 
 def say(wire: Wire, message: object) -> None:
@@ -124,32 +130,33 @@ def take(wire: Wire, parcels: list[Parcel], patience: float = 0) -> str:
     return used
 
 
-def pump(wire: Wire, local: socket.socket) -> None:
-    """Pass bytes both ways until either end closes. Raises when the link falls silent."""
-    both, near = select.poll(), select.poll()
-    for poll, end in ((both, wire.fileno()), (both, local.fileno()), (near, local.fileno())):
-        poll.register(end, select.POLLIN)
-    heard = spoke = time.monotonic()
-    with contextlib.suppress(OSError):
-        while True:
-            if not wire.ready():
-                both.poll(1000 * _BEAT_SECONDS)
-            if wire.ready():
-                if not isinstance(piece := wire.receive((Guest, Cancel)), Guest):
-                    return
-                if piece.data:
-                    local.sendall(piece.data)
-                heard = time.monotonic()
-            elif time.monotonic() - heard > SILENCE_SECONDS:
-                raise PeerError(f"{wire.peer} has stopped answering.")
-            data = b""
-            if near.poll(0) and not (data := local.recv(_PIECE)):
-                break
-            if data or time.monotonic() - spoke > _BEAT_SECONDS:
-                wire.send(Guest(data))
-                spoke = time.monotonic()
-    wire.send(Cancel())
-    # Closing with beats unread would reset the connection, and lose what is still on its way.
-    with contextlib.suppress(PeerError):
-        while isinstance(wire.receive((Guest, Cancel)), Guest):
-            pass
+class Lanes:
+    """The connections that fill the parcels of one visit. They are opened when they are first needed."""
+
+    def __init__(self, address: str, trusted: trust.Trust, ticket: str, transport: str) -> None:
+        self._address, self._trust, self._ticket, self._transport = address, trusted, ticket, transport
+        self._wires: list[Wire] = []
+        self._senders, self._is_interrupted = ThreadPoolExecutor(_LANES, "snapserve-lane"), False
+
+    def fill(self, parcels: list[Parcel]) -> None:
+        def send(wire: Wire, fills: list[Fill]) -> None:
+            for fill in fills:
+                if give(wire, parcels, fill) == TCP:
+                    self._transport = TCP
+
+        while len(self._wires) < _LANES:
+            self._wires.append(call(self._address, self._trust, Lane(self._ticket)))
+            if self._is_interrupted:
+                raise PeerError("The visit is over.")
+        list(self._senders.map(send, self._wires, shares(parcels, _LANES, self._transport)))
+
+    def interrupt(self) -> None:
+        """From any thread."""
+        self._is_interrupted = True
+        for wire in list(self._wires):
+            wire.interrupt()
+
+    def close(self) -> None:
+        self._senders.shutdown()
+        for wire in self._wires:
+            wire.__exit__()

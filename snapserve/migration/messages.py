@@ -305,7 +305,7 @@ class Description(msgspec.Struct):
     room: int
 
 
-# From an agent to another host's node. `Seek`, `Visit` and `Lane` each open a connection.
+# From a gateway to another host's node. `Seek`, `Visit` and `Lane` each open a connection.
 
 
 class Seek(_Tagged):
@@ -327,7 +327,7 @@ HTTP, ORDERS, BLOCKS = "http", "orders", "blocks"
 
 
 class Visit(_Tagged):
-    """For one HTTP request, for orders, or for orders and blocks. Whatever it reserves ends with the connection."""
+    """For a tunnel, for orders, or for orders and blocks. Whatever it reserves ends with the connection."""
 
     replica: str
     facts: Facts
@@ -336,10 +336,10 @@ class Visit(_Tagged):
 
 
 class Lane(_Tagged):
-    """One of the connections that carry the blocks of the visit with this ticket, or else its journals."""
+    """One of the connections that carry the blocks of the visit with this ticket, or else the orders beside them."""
 
     ticket: str
-    for_journals: bool = False
+    for_orders: bool = False
 
 
 class Fill(_Tagged):
@@ -349,6 +349,15 @@ class Fill(_Tagged):
     start: int
     end: int
     lane: int
+    transport: str
+
+
+class Forward(_Tagged):
+    """Gather blocks, and fill the parcels of a visit to another node. Answered with each rank's `Contents`."""
+
+    gather: Gather
+    address: str
+    ticket: str
     transport: str
 
 

@@ -75,8 +75,13 @@ class Wire:
     def send_all(self, messages: Iterable[Message]) -> None:
         self._move(memoryview(b"".join(map(self.outgoing.encode, messages))), self._socket.send)
 
+    @property
+    def has_unread(self) -> bool:
+        """Bytes that polling its socket does not show."""
+        return bool(self._ahead or (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()))
+
     def ready(self, seconds: float = 0) -> bool:
-        if self._ahead or (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
+        if self.has_unread:
             return True
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)

@@ -39,7 +39,7 @@ def snapshot(store: Store, model: str, name: str | None = None, watch: Watch = u
         return write(store, checkpoint, name or default_name(store, origin), origin, progress)
 
 
-def current(store: Store, model: str, watch: Watch = unwatched) -> Image:
+def current(store: Store, model: str, watch: Watch = unwatched, downloads: bool = True) -> Image:
     """The source image of what `model` means now. It reads only what the store has not seen."""
     known = store.lookup(model)
     if os.path.exists(model):
@@ -53,7 +53,11 @@ def current(store: Store, model: str, watch: Watch = unwatched) -> Image:
     question = f"hub {model} {remote.commit}"
     if remote.commit and (image := _recalled(store, question, model)):
         return image
+    if not downloads and (remote.commit or not known):
+        raise NotFoundError(f"{model} would have to be downloaded.")
     try:
+        if not downloads:
+            raise hub.Unreachable
         image = ensure(store, read_checkpoint(remote.download()), model, watch=watch)
     except hub.Unreachable:
         if not known:

@@ -16,6 +16,8 @@ from snapserve.fleet.line import Line
 
 class Local(SimpleNamespace):
     places = property(lambda deployment: deployment.serving)
+    take = property(lambda deployment: deployment.line.take)
+    give_back = property(lambda deployment: deployment.line.give_back)
 
 
 @pytest.fixture
@@ -39,9 +41,9 @@ def through_gateway(tmp_path_factory):
                 )
                 replica.session, replica.refresh_models, replica.counted = session, nothing, contextlib.nullcontext
                 replicas.append(replica)
-            deployment = Local(name="m", models={"m"}, serving=replicas, request=SimpleNamespace(api_keys=[]))
-            recipe = SimpleNamespace(migration_obstacle="these are stand-ins")
-            deployment.revision, deployment.on_load = SimpleNamespace(headers={}, adapters=[], recipe=recipe), int
+            deployment = Local(name="m", models={"m"}, serving=replicas, api_keys=[], migrates=False, on_load=int)
+            deployment.adapters = []
+            deployment.note_adapter = lambda route, body, _: deployment.adapters.append((route, body))
             deployment.expects_replicas, deployment.limits_replicas, deployment.max_queue = False, False, 2
             deployment.line = Line(deployment)
             gateway = Gateway(lambda: [deployment])
@@ -167,7 +169,7 @@ def test_an_adapter_is_loaded_on_every_replica_and_kept_for_new_ones(through_gat
 
     async def use(client, deployment):
         await client.post("/v1/load_lora_adapter", data=b"{}")
-        assert bodies == [b"{}"] * 2 and deployment.revision.adapters == [("/v1/load_lora_adapter", b"{}")]
+        assert bodies == [b"{}"] * 2 and deployment.adapters == [("/v1/load_lora_adapter", b"{}")]
 
     through_gateway([loading, loading], use)
 

@@ -1,0 +1,167 @@
+"""The coordinator and the keepers as Ray actors. Their calls carry snapserve's own messages, as bytes."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from snapserve import settings
+from snapserve.cluster.platform import KeeperGone, Node
+from snapserve.errors import SnapserveError
+from snapserve_ray import upstream
+from snapserve_ray.reservations import Reservations
+
+logger = logging.getLogger("snapserve")
+
+NAMESPACE, COORDINATOR = "snapserve", "coordinator"
+GATEWAY_LABEL = "snapserve/gateway"
+_SILENCE_SECONDS = 15
+_PATIENCE_SECONDS = 60
+_MARGIN_SECONDS, _NO_DEADLINE_SECONDS = 1, 300
+
+
+def _actor(kind: type, name: str, node: str, *arguments: object, restarts: int = 0) -> Any:
+    """Blocks. The one of this name, which is made if there is none."""
+    with contextlib.suppress(ValueError):
+        return ray.get_actor(name, NAMESPACE)
+    options = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True, "num_cpus": 0}
+    options |= {"max_restarts": restarts, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+    return ray.remote(kind).options(**options).remote(*arguments)
+
+
+def _coordinator(token: bytes) -> Any:
+    heads = [node["NodeID"] for node in ray.nodes() if node["Alive"] and upstream.HEAD_RESOURCE in node["Resources"]]
+    return _actor(CoordinatorActor, COORDINATOR, heads[0], token, restarts=-1)
+
+
+async def answers(request: bytes, token: bytes, repeats: bool = False) -> AsyncGenerator[bytes, None]:
+    """The coordinator's, which is started if need be. If it dies, only a request that `repeats` is put again."""
+    node, deadline = ray.get_runtime_context().get_node_id(), time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        stream = (await asyncio.to_thread(_coordinator, token)).answers.remote(node, request)
+        has_answered = False
+        try:
+            async for answer in stream:
+                data = await answer
+                has_answered, deadline = True, time.monotonic() + _PATIENCE_SECONDS
+                yield data
+            if has_answered:
+                return
+        except RayError:
+            if has_answered and not repeats:
+                raise SnapserveError("The coordinator died. Its successor goes on; see `snapserve ps`.") from None
+        finally:
+            ray.cancel(stream)
+        await asyncio.sleep(0.2)
+    raise SnapserveError("The coordinator does not start. Install snapserve on Ray's head node, and see Ray's logs.")
+
+
+class _Ray(Reservations):
+    """The coordinator's platform."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._keepers: dict[str, Any] = {}
+        self._deadlines: dict[str, float] = {}
+
+    async def nodes(self) -> list[Node]:
+        rows, draining = await asyncio.to_thread(lambda: (ray.nodes(), upstream.draining_nodes()))
+        self._deadlines = {
+            node: at / 1000 - _MARGIN_SECONDS if at else self._deadlines.get(node, time.time() + _NO_DEADLINE_SECONDS)
+            for node, at in draining.items()
+        }
+        return [
+            Node(
+                id=row["NodeID"],
+                ip=row["NodeManagerAddress"],
+                name=row["NodeManagerHostname"],
+                resources=row["Resources"],
+                is_head=upstream.HEAD_RESOURCE in row["Resources"],
+                is_gateway=row["Labels"].get(GATEWAY_LABEL, "").lower() == "true",
+                drains_at=self._deadlines.get(row["NodeID"]),
+            )
+            for row in sorted(rows, key=lambda row: row["NodeManagerHostname"])
+            if row["Alive"]
+        ]
+
+    async def ask(self, node: str, request: bytes) -> bytes:
+        if node not in self._keepers:
+            self._keepers[node] = await asyncio.to_thread(_actor, KeeperActor, f"keeper-{node}", node)
+        call = (keeper := self._keepers[node]).answer.remote(request)
+        try:
+            return bytes(await call)
+        except RayError as error:
+            logger.warning("The keeper of %s failed: %s", node[:8], error)
+            if self._keepers.get(node) is keeper:
+                del self._keepers[node]
+            raise KeeperGone from None
+        except asyncio.CancelledError:
+            ray.cancel(call)
+            raise
+
+    async def dismiss(self, node: str) -> None:
+        if keeper := self._keepers.pop(node, None):
+            ray.kill(keeper)
+
+    async def starting_replicas(self) -> dict[tuple[str, str], set[str]] | None:
+        with contextlib.suppress(RayError):
+            return await asyncio.to_thread(upstream.starting_replicas, 2)
+        return None
+
+
+class CoordinatorActor:
+    async def __init__(self, token: bytes) -> None:  # type: ignore[misc]
+        from snapserve.cluster.coordinator import Coordinator
+        from snapserve.fleet import logs
+
+        logs.write_to(settings.home(), COORDINATOR)
+        self._coordinator = Coordinator(_Ray(), token)
+        self._running = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        try:
+            await self._coordinator.run()
+        except Exception:
+            logger.exception("The coordinator failed.")
+            await asyncio.sleep(1)
+            os._exit(1)  # Ray starts another.
+        ray.kill(ray.get_runtime_context().current_actor)
+
+    async def answers(self, node: str, request: bytes) -> AsyncGenerator[bytes, None]:
+        from snapserve.cluster import desk
+
+        async with contextlib.aclosing(desk.answers(self._coordinator, node, request)) as stream:
+            async for answer in stream:
+                yield answer
+
+
+class KeeperActor:
+    async def __init__(self) -> None:  # type: ignore[misc]
+        from snapserve.cluster.keeper import Keeper
+
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray numbers GPUs as the machine does.
+        self._keeper = Keeper(ray.util.get_node_ip_address(), lambda request: answers(request, self._token))
+        self._watching = asyncio.create_task(self._watch())
+
+    @property
+    def _token(self) -> bytes:
+        return self._keeper.wishes.token if self._keeper.wishes else b""
+
+    async def _watch(self) -> None:
+        """Ray restarts a coordinator that has crashed, but not one that was killed through Ray."""
+        while True:
+            await asyncio.sleep(1)
+            if self._token and time.monotonic() > self._keeper.heard_at + _SILENCE_SECONDS:
+                self._keeper.heard_at = time.monotonic()
+                with contextlib.suppress(RayError, IndexError):
+                    await asyncio.to_thread(_coordinator, self._token)
+
+    async def answer(self, request: bytes) -> bytes:
+        return await self._keeper.answer(request)

@@ -1,0 +1,68 @@
+"""Asking the coordinator, from a process that Ray runs or that has joined it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import ray
+
+from snapserve.cluster import messages, neighbours
+from snapserve.cluster.messages import Reply
+from snapserve.errors import InputError, SnapserveError
+from snapserve.fleet.messages import Event
+from snapserve.multicast.trust import Trust
+from snapserve_ray import actors
+
+logger = logging.getLogger("ray.serve")
+
+
+def join(address: str) -> None:
+    if "://" in (os.environ.get("RAY_ADDRESS", "") if address == "auto" else address):
+        raise InputError("Ray Client cannot be used. Run this on a node of the cluster, with --ray auto.")
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, namespace=actors.NAMESPACE)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SnapserveError(f"The Ray cluster at {address} cannot be joined: {cause}") from None
+
+
+async def ask(request: object, kind: type[Reply], on_event: Callable[[Event], object], repeats: bool = False) -> Reply:
+    # A cluster that has keepers already keeps their token.
+    token, answer = Trust.configured().token or secrets.token_hex(32).encode(), None
+    async with contextlib.aclosing(actors.answers(messages.encode(request), token, repeats)) as answers:
+        async for data in answers:
+            if isinstance(answer := messages.decode(data), Event):
+                on_event(answer)
+    return messages.expect(answer, kind)
+
+
+def log(event: Event) -> None:
+    logger.info("snapserve: %s%s", f"{event.replica}: " if event.replica else "", event.text)
+
+
+def serve_deployment() -> tuple[str, str] | None:
+    """The application and deployment of the Serve replica that this process is."""
+    from ray import serve
+
+    with contextlib.suppress(serve.exceptions.RayServeException):
+        context = serve.get_replica_context()
+        return context.app_name, context.deployment
+    return None
+
+
+def fetch(model: str | os.PathLike[str]) -> str:
+    """Bring a model to this Ray node's store, and return its image's id, for `snapserve.load_module` and the like.
+
+    `model` is the name of an image on any node, a Hugging Face id or a folder. It is read once for the cluster, and
+    nodes that ask together share one multicast. The image can be loaded while it is still arriving.
+    """
+    if not ray.is_initialized():
+        raise InputError("`fetch` needs Ray. Call it in a Serve replica, an actor or a task, or after `ray.init`.")
+    resolve = messages.Resolve(os.fspath(model), neighbours.carried(os.environ), os.getcwd())
+    asking = ask(messages.Fetch(resolve, serve_deployment()), messages.Resolved, log, repeats=True)
+    with ThreadPoolExecutor(1) as thread:  # The caller's may have an event loop.
+        return thread.submit(asyncio.run, asking).result().image or ""

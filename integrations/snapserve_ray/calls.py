@@ -1,0 +1,31 @@
+"""Between the calls of `ray.serve.llm` and an engine's HTTP routes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from multidict import CIMultiDict
+from yarl import URL
+
+from snapserve.fleet.relay import Question
+from snapserve_ray import upstream_llm
+
+
+def question_for(call: str, body: Any, headers: Mapping[str, str]) -> Question:
+    fields = body.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+    sent = CIMultiDict(headers)
+    sent["Content-Type"] = "application/json"
+    if str(name := fields.get("request_id") or "").isprintable() and name:
+        sent["X-Request-Id"] = name
+    return Question("POST", URL(upstream_llm.CALLS[call][0]), sent, json.dumps(fields).encode())
+
+
+def answer_of(call: str, status: int, body: bytes) -> Any:
+    """For one that is not streamed."""
+    if status == 200:
+        return upstream_llm.CALLS[call][1](**json.loads(body))
+    try:
+        error = json.loads(body)["error"]
+        return upstream_llm.error_response(status, error["message"], error["type"])
+    except (ValueError, KeyError, TypeError):
+        return upstream_llm.error_response(status, f"The model cannot do this: {body.decode(errors='replace')}")

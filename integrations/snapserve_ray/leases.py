@@ -1,0 +1,162 @@
+"""At the ingress: Serve's routing as a stream's source of places, and moving streams off a replica that leaves."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import time
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import RequestCancelledError
+
+from snapserve.cluster import messages
+from snapserve.cluster.offered import replica_at
+from snapserve.fleet import shares
+from snapserve.fleet.messages import Event
+from snapserve.fleet.places import Place, Suits
+from snapserve.fleet.refuge import HOLD_SECONDS
+from snapserve.fleet.remote_replica import RemoteReplica
+from snapserve.fleet.stream import Stream
+from snapserve_ray.server import LEAVING
+
+logger = logging.getLogger("ray.serve")
+
+_ROUTING_SECONDS = 2
+_RETRY_SECONDS = 1
+_IDLE_SECONDS = 60
+
+
+class Replicas:
+    """Those that one ingress has been routed to."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], RemoteReplica] = {}
+        self._leased_at: dict[RemoteReplica, float] = {}
+        self._emptying: dict[RemoteReplica, asyncio.Task[None]] = {}
+
+    async def at(self, engaged: messages.Engaged) -> RemoteReplica:
+        key, now = (engaged.route.replica, engaged.route.address), time.monotonic()
+        place = self._known[key] = self._known.get(key) or replica_at(engaged.route, engaged.token)
+        self._leased_at[place] = now
+        idle = [
+            k for k, other in self._known.items() if not other.running and now > self._leased_at[other] + _IDLE_SECONDS
+        ]
+        for other in [self._known.pop(key) for key in idle]:
+            del self._leased_at[other]
+            await other.close()
+        return place
+
+    def on_leaving(self, source: RemoteReplica) -> None:
+        if source not in self._emptying:
+            self._emptying[source] = task = asyncio.create_task(self._empty(source))
+            task.add_done_callback(lambda _: self._emptying.pop(source))
+
+    async def _empty(self, source: RemoteReplica) -> None:
+        warms = True
+        while streams := [stream for stream in source.streams if stream.transcript.is_movable]:
+            borrowers = [stream.lender for stream in streams if isinstance(stream.lender, Borrower)]
+            try:
+                places = await asyncio.gather(*(borrower.look_beyond(source) for borrower in borrowers))
+                parts: dict[Place, list[Stream]] = {}
+                for stream, place in zip(streams, places, strict=True):
+                    # One that has begun would stand still while it waited for room.
+                    if place and (not stream.has_begun or len(parts.get(place, ())) < shares.room(place)):
+                        parts.setdefault(place, []).append(stream)
+                moves: list[shares.Share] = [(source, place, share) for place, share in parts.items()]
+                caches: list[shares.Share] = [(source, place, []) for place in list(parts)[:warms]]
+                deadline, warms = time.monotonic() + shares.USUAL_SECONDS, warms and not caches
+                for report in await shares.carry_out(moves, caches, deadline, False, _log):
+                    if report.requests:
+                        _log(Event(report.summary))
+            finally:
+                for stream, borrower in zip(streams, borrowers, strict=True):
+                    borrower.keep_only(stream.owner.replica if stream.owner else None)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _log(event: Event) -> None:
+    if not event.replica:
+        logger.info("snapserve: %s", event.text)
+
+
+class Borrower:
+    """One request's leases. Serve counts it on each replica of which it holds one."""
+
+    def __init__(self, replicas: Replicas, handle: Any, body: Any) -> None:
+        self.streams: set[Stream] = set()
+        self._replicas, self._handle, self._body = replicas, handle, body
+        self._leases: list[tuple[Place, asyncio.Task[None]]] = []
+        # Serve cancels a call along with the request in whose context it was made.
+        self._context = contextvars.copy_context()
+
+    async def _hold(self, found: "asyncio.Future[RemoteReplica | None]") -> None:
+        call, place = self._handle.snapserve_lease.remote(self._body), None
+        try:
+            with contextlib.suppress(RayActorError, RequestCancelledError):
+                async for news in call:
+                    if news == LEAVING and place:
+                        self._replicas.on_leaving(place)
+                    elif news == LEAVING:
+                        break
+                    else:
+                        found.set_result(place := await self._replicas.at(messages.decode(news)))
+            if place:  # The Serve replica has died, and its engine is about to be stopped.
+                self._replicas.on_leaving(place)
+        except Exception as error:
+            if not found.done():
+                found.set_exception(error)
+        finally:
+            call.cancel()
+            if not found.done():
+                found.set_result(None)
+
+    async def _lease(self, suits: Suits) -> tuple[Place, "asyncio.Task[None]"] | None:
+        found: asyncio.Future[RemoteReplica | None] = asyncio.get_running_loop().create_future()
+        holding, place = asyncio.create_task(self._hold(found), context=self._context.copy()), None
+        try:
+            place = place if (place := await asyncio.shield(found)) and place.is_reachable and suits(place) else None
+            return (place, holding) if place else None
+        finally:
+            if not place:
+                holding.cancel()
+
+    async def _find(self, suits: Suits, since: float) -> Place | None:
+        while not (lease := await self._lease(suits)):
+            if time.monotonic() > since + HOLD_SECONDS:
+                return None
+            await asyncio.sleep(0.1)
+        self._leases.append(lease)
+        lease[0].running += 1
+        return lease[0]
+
+    async def take(self, suits: Suits) -> Place | None:
+        return await self._find(suits, time.monotonic())
+
+    async def refuge(self, revision: object, suits: Suits, since: float) -> Place | None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(since + HOLD_SECONDS - time.monotonic()):
+                return await self._find(lambda place: place.revision == revision and suits(place), since)
+        return None
+
+    async def look_beyond(self, source: Place) -> Place | None:
+        """Where Serve would send it now, if that is another replica of the same weights. A migration counts it."""
+        with contextlib.suppress(Exception):  # It may go on where it is.
+            async with asyncio.timeout(_ROUTING_SECONDS):
+                if lease := await self._lease(lambda place: place is not source and place.revision == source.revision):
+                    self._leases.append(lease)
+                    return lease[0]
+        return None
+
+    def give_back(self, place: Place) -> None:
+        place.running -= 1
+        if lease := next((lease for lease in self._leases if lease[0] is place), None):
+            self._leases.remove(lease)
+            lease[1].cancel()
+
+    def keep_only(self, place: Place | None) -> None:
+        kept = [lease for lease in self._leases if lease[0] is place][:1]
+        for lease in self._leases:
+            if lease not in kept:
+                lease[1].cancel()
+        self._leases = kept

@@ -1,0 +1,104 @@
+"""A replica's GPUs or CPUs are held by a placement group, which outlives the coordinator that made it."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from snapserve.cluster.platform import Bundle
+from snapserve_ray import upstream
+
+_PREFIX, _NODE = "snapserve/", "ray.io/node-id"
+_TRYING_SECONDS = 0.5
+
+
+def _gpu_ids() -> list[str]:
+    return list(map(str, ray.get_gpu_ids()))
+
+
+async def slots_of(group: Any) -> list[str]:
+    """Only a task in a group learns which GPUs it has."""
+    tasks = [
+        ray.remote(_gpu_ids)
+        .options(
+            num_cpus=0, num_gpus=bundle["GPU"], scheduling_strategy=PlacementGroupSchedulingStrategy(group, number)
+        )
+        .remote()
+        for number, bundle in enumerate(group.bundle_specs)
+        if bundle.get("GPU")
+    ]
+    return sorted({slot for slots in await asyncio.gather(*tasks) for slot in slots})
+
+
+class Reservations:
+    def __init__(self) -> None:
+        self._groups: dict[str, list[Any]] = {}
+        self._trying = asyncio.Lock()
+
+    async def reserved(self) -> set[str]:
+        for row in (await asyncio.to_thread(ray.util.placement_group_table)).values():
+            if row["name"].startswith(_PREFIX) and row["state"] != "REMOVED":
+                group = await asyncio.to_thread(ray.util.get_placement_group, row["name"])
+                self._groups.setdefault(row["name"].split("/")[1], []).append(group)
+        return set(self._groups)
+
+    def _ask(self, replica: str, bundle: Bundle, nodes: str | None) -> Any:
+        group = ray.util.placement_group(
+            [dict(bundle)],
+            name=f"{_PREFIX}{replica}/{secrets.token_hex(4)}",
+            lifetime="detached",
+            bundle_label_selector=[{_NODE: nodes}] if nodes else None,
+        )
+        self._groups.setdefault(replica, []).append(group)
+        return group
+
+    def _drop(self, replica: str, group: Any) -> None:
+        self._groups[replica].remove(group)
+        ray.util.remove_placement_group(group)
+
+    async def _try(self, replica: str, bundle: Bundle, node: str) -> Any:
+        group = self._ask(replica, bundle, node)
+        if await asyncio.to_thread(group.wait, _TRYING_SECONDS):
+            return group
+        return self._drop(replica, group)
+
+    async def try_reserve(self, replica: str, bundle: Bundle, nodes: Callable[[], Sequence[str]]) -> str | None:
+        async with self._trying:
+            free = await asyncio.to_thread(upstream.free_resources)
+            for node in nodes():
+                fits = all(free.get(node, {}).get(kind, 0) >= amount for kind, amount in bundle.items())
+                if fits and await self._try(replica, bundle, node):
+                    return node
+        return None
+
+    async def reserve(self, replica: str, bundle: Bundle, avoid: Collection[str]) -> str:
+        group = self._ask(replica, bundle, f"!in({','.join(avoid)})" if avoid else None)
+        while (row := await asyncio.to_thread(ray.util.placement_group_table, group))["state"] != "CREATED":
+            await asyncio.sleep(0.2)
+        return str(row["bundles_to_node_id"][0])
+
+    async def reserve_slots(self, replica: str, bundle: Bundle, node: str, slots: list[str]) -> bool:
+        """Ray cannot be asked for a certain GPU, so free ones are taken one by one until those are among them."""
+        pieces = {"GPU": min(bundle["GPU"], 1)} if slots else bundle
+        missing, wrong = set(slots), []
+        async with self._trying:
+            try:
+                while group := await self._try(replica, pieces, node):
+                    if missing.isdisjoint(given := await slots_of(group)) and slots:
+                        wrong.append(group)
+                    if not (missing := missing.difference(given)):
+                        return True
+                return False
+            finally:
+                for group in wrong:
+                    self._drop(replica, group)
+
+    async def slots(self, replica: str) -> list[str]:
+        return await slots_of(self._groups[replica][0])
+
+    async def release(self, replica: str) -> None:
+        for group in self._groups.pop(replica, []):
+            await asyncio.to_thread(ray.util.remove_placement_group, group)

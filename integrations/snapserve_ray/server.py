@@ -1,0 +1,113 @@
+"""A Serve replica. Its engine belongs to the node agent, so that it can be forked, stand by and be migrated."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import ray
+
+from snapserve.cluster import messages
+from snapserve.cluster.offered import replica_at
+from snapserve.errors import SnapserveError
+from snapserve.fleet import relay
+from snapserve.fleet.messages import LOAD_ADAPTER, Done
+from snapserve_ray import asking, calls, settings, upstream, upstream_llm
+from snapserve_ray.reservations import slots_of
+
+LEAVING = b""
+_WATCH_SECONDS = 0.1
+_GRACE_SECONDS = 60
+
+
+def _forwarder(call: str) -> Any:
+    async def forward(self: "Engine", request: Any, raw_request_info: Any = None) -> AsyncGenerator[Any, None]:
+        question = calls.question_for(call, request, raw_request_info.headers if raw_request_info else {})
+        async with await relay.send(self.place.session, question) as answer:
+            if answer.content_type != "text/event-stream":
+                yield calls.answer_of(call, answer.status, await answer.read())
+            else:
+                while event := await answer.content.readuntil(b"\n\n"):
+                    yield event.decode()
+
+    return forward
+
+
+class Engine(upstream_llm.StockEngine):
+    chat, completions, embeddings, score, tokenize, detokenize = map(_forwarder, upstream_llm.CALLS)
+
+    def __init__(self, llm_config: Any) -> None:
+        self._config = llm_config
+        self.engaged: messages.Engaged | None = None
+
+    async def start(self) -> None:
+        callback, group = self._config.get_or_create_callback(), ray.util.get_current_placement_group()
+        await callback.run_callback("on_before_node_init")
+        await callback.run_callback("on_after_node_init")
+        request, deployment = settings.request_for(self._config), asking.serve_deployment()
+        assert deployment is not None
+        gpus = [bundle["GPU"] for bundle in group.bundle_specs if bundle.get("GPU")]
+        request.share_gpu = any(amount < 1 for amount in gpus)
+        order = messages.Engage(request, deployment, messages.Tag(await slots_of(group), os.getpid()), bool(gpus))
+        self.engaged = await asking.ask(order, messages.Engaged, asking.log, repeats=True)
+        self.place = replica_at(self.engaged.route, self.engaged.token)
+
+    async def shutdown(self) -> None:
+        if self.engaged:
+            await self.place.close()
+            await asking.ask(messages.Disengage(self.engaged.route.replica), Done, asking.log, repeats=True)
+
+    async def check_health(self) -> None:
+        async with self.place.session.get("/health", raise_for_status=True):
+            pass
+
+    def routing_stats(self) -> dict[str, Any]:
+        return {}
+
+    async def resolve_lora(self, lora_model: Any) -> None:
+        if lora_model.model_id not in self.place.models:
+            body = {"lora_name": lora_model.model_id, "lora_path": lora_model.local_path}
+            async with self.place.session.post(LOAD_ADAPTER, json=body) as answer:
+                said = await answer.text()
+            await self.place.refresh_models()
+            if lora_model.model_id not in self.place.models:
+                raise SnapserveError(f"The adapter {lora_model.model_id} cannot be loaded: {said}")
+
+    async def transcriptions(self, request: Any, raw_request_info: Any = None) -> AsyncGenerator[Any, None]:
+        yield upstream_llm.error_response(501, "Transcriptions are not served through snapserve.")
+
+    async def _refuse(self, **_: Any) -> None:
+        raise SnapserveError("Development controls are off in snapserve's engines.")
+
+    reset_prefix_cache = sleep = wakeup = pause = resume = start_profile = stop_profile = _refuse
+
+
+class LLMServer(upstream_llm.Server, engine=Engine):
+    """It has the stock class's name, which is part of the deployment's."""
+
+    _stopping: "asyncio.Future[None] | None" = None
+
+    async def snapserve_lease(self, body: Any) -> AsyncGenerator[bytes, None]:
+        """Serve routes and counts this call in place of the request, whose bytes go straight to the engine.
+
+        It says where that is, and later that this replica is leaving. It ends when the ingress cancels it.
+        `body` is for request routers that look at the prompt.
+        """
+        self._stopping = self._stopping or asyncio.create_task(_until_stopping())
+        if not upstream.is_stopping():
+            await self.load_adapter()
+            yield messages.encode(self.engine.engaged)
+            await asyncio.shield(self._stopping)
+        yield LEAVING
+        await asyncio.Future()
+
+    @classmethod
+    def get_deployment_options(cls, llm_config: Any) -> dict[str, Any]:
+        options: dict[str, Any] = super().get_deployment_options(llm_config)
+        # An engine lives on one node, and moving its streams takes longer than Serve waits by default.
+        return {"graceful_shutdown_timeout_s": _GRACE_SECONDS} | options | {"placement_group_strategy": "STRICT_PACK"}
+
+
+async def _until_stopping() -> None:
+    while not upstream.is_stopping():
+        await asyncio.sleep(_WATCH_SECONDS)

@@ -1,0 +1,47 @@
+"""What an `LLMConfig` asks of snapserve."""
+
+import os
+from typing import Any
+
+from snapserve.cluster import neighbours
+from snapserve.errors import InputError
+from snapserve.fleet import gpus
+from snapserve.fleet.arguments import Arguments, words_for
+from snapserve.fleet.messages import Policy, Warm
+
+STANDBY = "snapserve_standby"
+_START_SECONDS = 3600
+_SUPERSEDED = ("load_format", "model_loader_extra_config", "distributed_executor_backend", "revision", "download_dir")
+
+
+def request_for(config: Any) -> Warm:
+    """Raises if snapserve cannot serve it."""
+    loading, options = config.model_loading_config, config.engine_kwargs
+    model = loading.model_source or loading.model_id
+    if not isinstance(model, str) or "://" in model:
+        raise InputError(f"The model_source of {config.model_id} is a bucket. Give a Hugging Face id, folder or image.")
+    if options.get("revision") and not os.path.exists(model):
+        model += f"@{options['revision']}"
+    standby = config.experimental_configs.get(STANDBY, 0)
+    if type(standby) is not int or standby < 0:
+        raise InputError(f"{STANDBY} is {standby!r}. It must be a whole number of standbys.")
+    settings = {"tokenizer": loading.tokenizer_source} | {n: v for n, v in options.items() if n not in _SUPERSEDED}
+    try:
+        Arguments(words := words_for(settings)).check()
+    except TypeError as error:
+        raise InputError(f"The engine_kwargs of {config.model_id} must be plain data: {error}.") from None
+    environment = neighbours.carried(os.environ) | (config.runtime_env or {}).get("env_vars", {})
+    environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if config.lora_config else {}
+    return Warm(
+        name=config.model_id,
+        image="",
+        model=model,
+        arguments=words,
+        api_keys=[],
+        policy=Policy(standby=standby),
+        gpus=[] if gpus.is_cpu_build() else ["any"],
+        timeout=_START_SECONDS,
+        environment={name: value for name, value in environment.items() if name != "VLLM_API_KEY"},
+        folder=os.getcwd(),
+        python="",
+    )

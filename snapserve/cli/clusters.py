@@ -1,0 +1,60 @@
+"""`warm` on a Ray cluster. The other commands find the cluster by its socket on this node."""
+
+import asyncio
+import importlib.util
+import os
+from pathlib import Path
+
+from snapserve import settings
+from snapserve.cli.phases import Phases
+from snapserve.errors import InputError
+from snapserve.fleet import channel, client, gpus
+from snapserve.fleet.arguments import Arguments
+from snapserve.fleet.messages import ListReplicas, Report, Warm
+
+
+def is_member() -> bool:
+    """This host is a node of a cluster that has deployments."""
+    if connection := client.connect(settings.home(), channel.CLUSTER):
+        connection.socket.close()
+    return connection is not None
+
+
+def _for_any_node(request: Warm, model: str) -> Warm:
+    from snapserve.cluster import neighbours
+
+    request.arguments = Arguments(request.arguments, Path(request.folder)).spelt_out()
+    request.model, request.environment, request.peers = model, neighbours.carried(request.environment), None
+    # Each node finds its own. This says only whether vLLM needs any.
+    request.gpus = [] if gpus.is_cpu_build() else ["any"]
+    return request
+
+
+def warm(request: Warm, model: str, address: str | None, phases: Phases) -> Report:
+    home, request = settings.home(), _for_any_node(request, model)
+    if address is None:
+        with client.connect_or_fail(home) as connection, phases:
+            return connection.ask(request, Report, phases.show)
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("--ray needs Ray, which is not installed. Install snapserve with its `ray` extra.")
+    if not is_member() and (agent := client.connect(home)):
+        with agent:
+            if agent.ask(ListReplicas(), Report).url:
+                raise InputError("This host runs deployments that Ray does not know of. Run `snapserve stop` first.")
+    from snapserve_ray import asking
+
+    asking.join(address)
+    with phases:
+        report = asyncio.run(asking.ask(request, Report, phases.show))
+    if report.home and not is_member():
+        _link(home, Path(report.home))
+    return report
+
+
+def _link(home: Path, theirs: Path) -> None:
+    """The node was started with another SNAPSERVE_HOME than this command."""
+    path, target = (channel.run_folder(each) / f"{channel.CLUSTER}.sock" for each in (home, theirs))
+    if os.path.realpath(path.parent) != os.path.realpath(target.parent):
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        path.unlink(missing_ok=True)
+        path.symlink_to(target)

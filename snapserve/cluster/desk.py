@@ -1,0 +1,105 @@
+"""The coordinator's answer to each request, from a command or a Serve replica on some node."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+import msgspec
+
+from snapserve.cluster import changes, messages, moves, routes, tenants
+from snapserve.cluster.coordinator import Coordinator
+from snapserve.cluster.members import Member
+from snapserve.cluster.supply import Say
+from snapserve.errors import InputError, SnapserveError
+from snapserve.fleet import messages as fleet
+from snapserve.fleet.messages import Done, Logs, ReadLogs, Warm
+from snapserve.fleet.server import failure_of
+
+
+async def answers(cluster: Coordinator, node: str, data: bytes) -> AsyncGenerator[bytes, None]:
+    """Events, and then the answer. Closing it cancels the request. A coordinator that is exiting gives nothing."""
+    if cluster.is_closing:
+        return
+    said: asyncio.Queue[object] = asyncio.Queue()
+
+    async def work() -> None:
+        try:
+            await cluster.is_ready.wait()
+            asker = await cluster.members.get(node)
+            said.put_nowait(await _answer(cluster, messages.decode(data), asker, said.put_nowait))
+        except Exception as error:
+            said.put_nowait(failure_of(error, "coordinator"))
+        finally:
+            cluster.askers -= 1
+            said.put_nowait(None)
+
+    cluster.askers += 1
+    task = asyncio.create_task(work())
+    try:
+        while (message := await said.get()) is not None:
+            yield messages.encode(message)
+    finally:
+        task.cancel()
+
+
+async def _answer(cluster: Coordinator, request: object, asker: Member, say: Say) -> object:
+    match request:
+        case Warm():
+            spec = await changes.warm(cluster, request, asker, say)
+            await asker.look()
+            return msgspec.structs.replace(routes.report(cluster, asker, spec), home=asker.state.home)
+        case fleet.Follow():
+            return await _follow(cluster, request, say)
+        case fleet.Scale():
+            return await changes.scale(cluster, request, asker, say)
+        case fleet.Stop():
+            return await changes.stop(cluster, request)
+        case fleet.ListReplicas():
+            return routes.report(cluster, asker)
+        case fleet.Migrate():
+            return await moves.migrate(cluster, request, say)
+        case fleet.Drain():
+            return await moves.drain(cluster, request, asker, say)
+        case fleet.WriteCheckpoint():
+            return await moves.locate(cluster, request.replica)[1].ask(request, fleet.Checkpointed)
+        case ReadLogs():
+            return await _read_logs(cluster, request)
+        case messages.Engage():
+            return await tenants.engage(cluster, request, asker, say)
+        case messages.Disengage():
+            return await tenants.disengage(cluster, request, asker)
+        case messages.Fetch():
+            return await tenants.fetch(cluster, request, asker, say)
+    raise InputError("This cannot be done on a cluster.")
+
+
+async def _follow(cluster: Coordinator, request: fleet.Follow, say: Say) -> Done:
+    if request.name in cluster.wishes.specs:
+        (course := cluster.courses[request.name]).audience.append(say)
+        try:
+            await course.stopped.wait()
+        finally:
+            course.audience.remove(say)
+    return Done()
+
+
+async def _read_logs(cluster: Coordinator, request: ReadLogs) -> Logs:
+    """A log is named NAME@NODE unless it is that of a replica that runs."""
+    homes = {e.status.id: member for member in cluster.members for e in member.state.agent.lodgers}
+    names = request.names or list(homes)
+
+    async def read(member: Member) -> dict[str, tuple[int, bytes]]:
+        def label(name: str) -> str:
+            is_known = name in request.starts or (name in homes and f"{name}@{member.node.name}" not in request.starts)
+            return name if is_known else f"{name}@{member.node.name}"
+
+        wanted = [name for name in names if homes.get(name, member) is member]
+        starts = {name: request.starts[label(name)] for name in wanted if label(name) in request.starts}
+        with contextlib.suppress(SnapserveError):
+            if wanted and member.is_up:
+                found = await member.ask(ReadLogs(wanted, starts, request.last), Logs)
+                return {label(name): piece for name, piece in found.pieces.items()}
+        return {}
+
+    found = await asyncio.gather(*map(read, cluster.members))
+    return Logs({name: piece for pieces in found for name, piece in pieces.items()})

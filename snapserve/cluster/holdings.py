@@ -1,0 +1,69 @@
+"""A keeper's store: what it holds, reading a model into it, and sending an image to other nodes."""
+
+import asyncio
+import os
+import sys
+import tempfile
+
+from snapserve.cluster import messages
+from snapserve.cluster.messages import Expect, Resolve, Resolved, Send, Sent
+from snapserve.errors import SnapserveError
+from snapserve.multicast import push
+from snapserve.multicast.trust import Trust
+from snapserve.snapshot import arrivals, removal
+from snapserve.snapshot.manifest import CHECKPOINT
+from snapserve.snapshot.store import Name, Store
+
+
+class Holdings:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._listed: list[Name] = []
+        self.images: dict[str, list[str]] = {}
+        self.names: list[str] = []
+
+    def refresh(self) -> None:
+        """Blocks."""
+        if (listed := self._store.names()) == self._listed:
+            return
+        headers = removal.headers(self._store)
+        named = [(name, headers[name.image]) for name in listed if name.image in headers and not name.refused]
+        models = [name for name, header in named if header.kind not in ("engine", CHECKPOINT)]
+        images: dict[str, list[str]] = {name.image: [] for name in models}
+        for name, header in named:
+            # One without a canary is still being built.
+            if header.kind == "engine" and header.canary and header.source in images:
+                images[header.source].append(name.name)
+        self._listed, self.images = listed, images
+        self.names = sorted({text for name in models for text in (name.name, name.origin) if text})
+
+    def expect(self, request: Expect) -> Resolved:
+        coming = arrivals.names(self._store)
+        has_image = request.image in (*coming.values(), *self._store.image_ids())
+        has_all = has_image and all(name in coming or self._store.lookup(name) for name in request.engines)
+        return Resolved(request.image if has_all else None)
+
+    def send(self, request: Send, trusted: Trust) -> Sent:
+        """Blocks."""
+        with push.prepare(self._store, request.image, dict.fromkeys(request.addresses), trusted) as prepared:
+            prepared.send()
+        return Sent({outcome.host: outcome.error for outcome in prepared.outcomes if outcome.error})
+
+    async def resolve(self, request: Resolve, environment: dict[str, str]) -> Resolved:
+        pipe, words = asyncio.subprocess.PIPE, [sys.executable, "-P", "-m", "snapserve.cluster.reading"]
+        with tempfile.TemporaryDirectory() as empty:
+            folder = request.folder if request.folder and os.path.isdir(request.folder) else empty
+            reader = await asyncio.create_subprocess_exec(
+                *words, stdin=pipe, stdout=pipe, stderr=pipe, env=environment | {"TQDM_DISABLE": "1"}, cwd=folder
+            )
+            try:
+                answer, said = await reader.communicate(messages.encode(request))
+            finally:
+                if reader.returncode is None:
+                    reader.kill()
+        notes = said.decode(errors="replace").splitlines()
+        if not answer:
+            raise SnapserveError(f"Reading {request.model} failed: {' '.join(notes[-1:]) or reader.returncode}")
+        resolved = messages.expect(messages.decode(answer), Resolved)
+        resolved.notes += notes
+        return resolved

@@ -1,0 +1,153 @@
+"""A deployment at a cluster's gateway, which knows it only from the coordinator's routes."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from snapserve.cluster.messages import Move, Offering, Route
+from snapserve.errors import SnapserveError
+from snapserve.fleet import routing, shares
+from snapserve.fleet.line import Line
+from snapserve.fleet.messages import Drained, Event, Migrated, Peers
+from snapserve.fleet.places import Place, Suits
+from snapserve.fleet.refuge import HOLD_SECONDS
+from snapserve.fleet.remote_replica import RemoteReplica
+from snapserve.fleet.stream import Stream
+from snapserve.multicast.transport import AUTO
+from snapserve.multicast.trust import Trust
+
+
+def replica_at(route: Route, token: bytes) -> RemoteReplica:
+    peers = Peers([], token, Trust.configured().needs_tls, AUTO)
+    revision = route.key, msgspec.json.encode(route.facts, order="sorted")
+    replica = RemoteReplica(route.address, peers, route.replica, route.facts, revision)
+    replica.capacity, replica.models = route.capacity, set(route.models)
+    return replica
+
+
+class Offered:
+    def __init__(self, offering: Offering) -> None:
+        self.name, self._offering = offering.name, offering
+        self.streams, self.line = set[Stream](), Line(self)
+        self.is_stopping = False
+        self.adapters: list[tuple[str, bytes]] = []
+        """Changes that the coordinator has not been told of."""
+        self._replicas: dict[tuple[str, str], RemoteReplica] = {}
+        self._routes: dict[tuple[str, str], Route] = {}
+        self._reported: dict[str, int] = {}
+        self._models_seen: set[str] = set()
+
+    async def follow(self, offering: Offering | None, token: bytes) -> None:
+        """With None it takes no more requests, and those that run go on."""
+        self._offering, self.is_stopping = offering or self._offering, offering is None
+        before, self._routes = self._routes, {(r.replica, r.address): r for r in offering.routes} if offering else {}
+        for key, route in self._routes.items():
+            replica = self._replicas[key] = self._replicas.get(key) or replica_at(route, token)
+            others = max(route.running - self._reported.get(route.replica, 0), 0)
+            replica.capacity, replica.headers = route.capacity - others, routing.bearer(self.api_keys)
+            # This gateway knows of its own adapters before the routes do.
+            if key not in before or before[key].models != route.models:
+                replica.models = set(route.models)
+        if serving := self.serving:
+            self._models_seen = set().union(*(replica.models for replica in serving))
+        self.line.turn_away() if self.is_stopping else self.line.advance()
+        unused = [key for key, replica in self._replicas.items() if key not in self._routes and not replica.running]
+        await asyncio.gather(*(self._replicas.pop(key).close() for key in unused))
+
+    def report(self) -> tuple[int, dict[str, int]]:
+        """Its requests, and those that run on each replica."""
+        self._reported = {replica.id: replica.running for replica in self._replicas.values()}
+        return max(self.line.waiting + sum(self._reported.values()), len(self.streams)), self._reported
+
+    def find(self, name: str) -> RemoteReplica | None:
+        return next((replica for key, replica in self._replicas.items() if key[0] == name), None)
+
+    @property
+    def is_unused(self) -> bool:
+        return self.is_stopping and not self._replicas
+
+    @property
+    def serving(self) -> Sequence[Place]:
+        opened = (self._replicas[key] for key, route in self._routes.items() if route.is_open)
+        return [replica for replica in opened if replica.is_reachable]
+
+    places = serving
+
+    @property
+    def models(self) -> set[str]:
+        return set(self._offering.models).union(self._models_seen, *(replica.models for replica in self.serving))
+
+    @property
+    def api_keys(self) -> list[str]:
+        return self._offering.api_keys
+
+    @property
+    def migrates(self) -> bool:
+        return self._offering.migrates
+
+    @property
+    def max_queue(self) -> int:
+        return self._offering.policy.queue
+
+    @property
+    def should_answer(self) -> bool:
+        return bool(self._offering.wanted) or self._offering.policy.follows_load
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.serving) or (self._offering.policy.follows_load and self._offering.has_been_ready)
+
+    @property
+    def expects_replicas(self) -> bool:
+        serving = len(self.serving)
+        return not self.is_stopping and (serving < self._offering.wanted or (self.should_answer and not serving))
+
+    @property
+    def limits_replicas(self) -> bool:
+        return self._offering.policy.follows_load or self._offering.policy.max_queue is not None
+
+    def on_load(self) -> None:
+        """The coordinator asks."""
+
+    async def take(self, suits: Suits) -> Place | None:
+        return await self.line.take(suits)
+
+    def give_back(self, place: Place) -> None:
+        self.line.give_back(place)
+
+    async def refuge(self, revision: object, suits: Suits, since: float) -> Place | None:
+        assert isinstance(revision, tuple)
+        while not self.is_stopping and revision[0] in self._offering.keys and time.monotonic() < since + HOLD_SECONDS:
+            if places := [place for place in self.serving if place.revision == revision and suits(place)]:
+                (best := routing.by_load(places, 0)[0]).running += 1
+                return best
+            await asyncio.sleep(0.02)
+        return None
+
+    def note_adapter(self, route: str, body: bytes, done: Sequence[Place]) -> None:
+        self.adapters.append((route, body))
+
+    async def move(self, source: Place, order: Move, say: Callable[[Event], None]) -> Migrated | Drained:
+        if order.to:
+            if (place := self.find(order.to)) is None:
+                raise SnapserveError(f"{order.to} has stopped serving.")
+            return await shares.move_all(source, place, order.seconds, say, order.warms)
+        deadline, report, streams = time.monotonic() + order.seconds, Drained([]), set(source.streams)
+        tried: list[Place] = []
+        while True:
+            places = [place for place in self.serving if place.revision == source.revision and self.migrates]
+            if places and places != tried:
+                parts = shares.share_out([source], places)
+                caches: list[shares.Share] = [(source, max(places, key=shares.room), [])] * (order.warms and not tried)
+                for moved in await shares.carry_out(parts, caches, deadline, order.is_final, say):
+                    report.add(moved)
+                tried = places
+            if not (order.is_final and source.running and time.monotonic() < deadline):
+                break
+            await asyncio.sleep(0.02)
+        report.finished = sum(stream.has_ended and not stream.moves for stream in streams)
+        report.held = sum(stream.transcript.is_movable for stream in source.streams)
+        report.ended = source.running - report.held
+        return report

@@ -1,0 +1,46 @@
+"""Finding a model's image in this node's store. A process of its own, so that it has the asker's Hugging Face token."""
+
+import contextlib
+import logging
+import os
+import sys
+
+from snapserve.cluster import messages
+from snapserve.cluster.messages import Resolve, Resolved
+from snapserve.errors import NotFoundError, SnapserveError
+from snapserve.fleet.messages import Failure
+from snapserve.memory.device import Progress, no_progress
+from snapserve.snapshot import source
+from snapserve.snapshot.checkpoint import Checkpoint
+from snapserve.snapshot.store import Store
+from snapserve.units import some_of
+
+
+def resolve(request: Resolve) -> Resolved:
+    notes = []
+
+    def watch(checkpoint: Checkpoint) -> contextlib.AbstractContextManager[Progress]:
+        if checkpoint.left_out:
+            notes.append(f"Left out, as not part of the model: {some_of(checkpoint.left_out, 12)}")
+        return contextlib.nullcontext(no_progress)
+
+    if os.path.exists(request.model) and not request.reads:
+        return Resolved(None, is_path=True)
+    try:
+        with source.current(Store(), request.model, watch, downloads=request.reads) as image:
+            return Resolved(image.id, notes)
+    except NotFoundError:
+        if request.reads:
+            raise
+        return Resolved(None)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    with answers:
+        try:
+            answers.write(messages.encode(resolve(messages.decode(sys.stdin.buffer.read()))))
+        except (SnapserveError, OSError) as error:
+            answers.write(messages.encode(Failure(str(error), getattr(error, "exit_code", 1))))

@@ -1,0 +1,82 @@
+"""What the coordinator tells others of the engines: the gateways' routes, and the operator's reports."""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from snapserve.cluster.members import Member
+from snapserve.cluster.messages import Offering, Route, Spec
+from snapserve.fleet.arguments import Arguments
+from snapserve.fleet.gateway import url_of
+from snapserve.fleet.messages import Lodger, ReplicaStatus, Report, Warm
+
+if TYPE_CHECKING:
+    from snapserve.cluster.coordinator import Coordinator
+
+
+def served_names(request: Warm) -> list[str]:
+    return Arguments(request.arguments).values("served-model-name") or [request.name]
+
+
+def _is_closed(cluster: "Coordinator", replica: str) -> bool:
+    return replica in cluster.errands and cluster.errands[replica].is_closed
+
+
+def route_to(cluster: "Coordinator", member: Member, lodger: Lodger) -> Route:
+    name = lodger.status.id
+    running = sum(other.loads.running.get(name, 0) for other in cluster.members if other.loads)
+    is_open = lodger.status.state == "serving" and not _is_closed(cluster, name)
+    return Route(name, member.state.address, lodger.key, lodger.facts, lodger.capacity, lodger.models, is_open, running)
+
+
+def offering(cluster: "Coordinator", spec: Spec) -> Offering:
+    lodgers = [pair for pair in cluster.lodgers(spec) if pair[1].status.state in ("serving", "draining")]
+    return Offering(
+        name=spec.name,
+        models=served_names(spec.request),
+        api_keys=spec.request.api_keys,
+        migrates=spec.request.migrates and all(lodger.migrates for _, lodger in lodgers),
+        policy=spec.policy,
+        keys=list(spec.revisions),
+        wanted=spec.wanted,
+        has_been_ready=spec.has_been_ready,
+        routes=[route_to(cluster, member, lodger) for member, lodger in lodgers],
+    )
+
+
+def statuses(cluster: "Coordinator", spec: Spec) -> list[ReplicaStatus]:
+    found = {lodger.status.id: lodger.status for _, lodger in cluster.lodgers(spec)}
+    for errand in cluster.errands_of(spec):
+        if errand.replica not in found and not errand.is_closed:
+            found[errand.replica] = ReplicaStatus.of_nothing(
+                errand.replica, errand.member.node.name if errand.member else ""
+            )
+            found[errand.replica].phase = f"waiting for {errand.lacks}" if errand.lacks else "image"
+    return [
+        msgspec.structs.replace(
+            status,
+            deployment=spec.name,
+            image=status.image or spec.request.image,
+            state="draining" if _is_closed(cluster, name) and status.state == "serving" else status.state,
+        )
+        for name, status in sorted(found.items(), key=lambda pair: (len(pair[0]), pair[0]))
+    ]
+
+
+def url_for(cluster: "Coordinator", asker: Member) -> str | None:
+    """Of the asker's own gateway, if it has one."""
+    gateways = [member for member in cluster.members if cluster.is_gateway(member)]
+    if not gateways or cluster.wishes.listen is None:
+        return None
+    (host, port), member = cluster.wishes.listen, asker if asker in gateways else gateways[0]
+    return url_of(member.node.ip if host in ("0.0.0.0", "::") else host, port)
+
+
+def report(cluster: "Coordinator", asker: Member, spec: Spec | None = None) -> Report:
+    url = url_for(cluster, asker)
+    if spec is None:
+        return Report(url, None, [each for spec in cluster.wishes.specs.values() for each in statuses(cluster, spec)])
+    resting = {lodger.status.id for _, lodger in cluster.lodgers(spec) if lodger.stands_by}
+    found = statuses(cluster, spec)
+    replicas, standbys = [each for each in found if each.id not in resting], [e for e in found if e.id in resting]
+    return Report(url, spec.name, replicas, served_names(spec.request), standbys=standbys)

@@ -1,0 +1,76 @@
+"""What the node agent does for a cluster, whose coordinator decides on every engine and whose gateways are apart."""
+
+import asyncio
+import math
+
+from snapserve.errors import NotFoundError
+from snapserve.fleet import messages
+from snapserve.fleet.agent import Agent, Say, attended
+from snapserve.fleet.deployment import Deployment
+from snapserve.fleet.growth import Growth
+from snapserve.fleet.messages import KEPT, Done, Lodger, Lodgers
+from snapserve.fleet.replica import Replica
+
+
+def _find(agent: Agent, key: str) -> Deployment:
+    for deployment in agent.deployments:
+        if deployment.request.key == key and not deployment.is_stopping:
+            return deployment
+    raise NotFoundError("The deployment was stopped.")
+
+
+async def answer(agent: Agent, request: messages.Lodging, say: Say) -> Done | Lodgers:
+    if isinstance(request, messages.AddEngine):
+        async with attended(deployment := _find(agent, request.key), deployment.request.timeout, say):
+            await _add(deployment, request)
+    elif isinstance(request, messages.RetireEngine):
+        await _retire(agent, request)
+    elif isinstance(request, messages.Refresh):
+        await _refresh(_find(agent, request.key), request.adapters)
+    return _list(agent)
+
+
+def _list(agent: Agent) -> Lodgers:
+    def lodger(replica: Replica, key: str) -> Lodger:
+        recipe, stands_by = replica.revision.recipe, replica in agent.roster.pool
+        movable = not recipe.migration_obstacle
+        return Lodger(replica.status(), key, replica.capacity, sorted(replica.models), recipe.facts, movable, stands_by)
+
+    lodgers = [lodger(r, key) for r in agent.replicas if (key := r.revision.recipe.request.key)]
+    hosted = {key: d.revision for d in agent.deployments if (key := d.request.key)}
+    return Lodgers(lodgers, {key: revision.has_started for key, revision in hosted.items()})
+
+
+async def _add(deployment: Deployment, request: messages.AddEngine) -> None:
+    roster, revision = deployment.roster, deployment.revision
+    revision.most_replicas = max(request.neighbours, 1)
+    growth = Growth(roster, revision, deployment.join, request.depth or KEPT, request.strict, request.gpus)
+    if standby := next((r for r in roster.pool if r.id == request.replica and not r.is_stopping), None):
+        return await growth.wake(standby)
+    # Engines start side by side, once one has compiled.
+    async with deployment.turn():
+        if not revision.has_started:
+            await revision.recall()
+        if not revision.has_started:
+            await growth.start(request.replica, builds=True)
+    if not request.builds:
+        await growth.start(request.replica, stands_by=bool(request.depth))
+    return None
+
+
+async def _retire(agent: Agent, request: messages.RetireEngine) -> None:
+    for replica in [replica for replica in agent.replicas if replica.id == request.replica]:
+        if request.seconds is not None or replica.state != "serving":
+            await replica.stop(math.inf if request.seconds is None else request.seconds)
+        else:
+            await agent.roster.retire(replica, request.depth, None)
+
+
+async def _refresh(deployment: Deployment, adapters: list[tuple[str, bytes]]) -> None:
+    revision = deployment.revision
+    if not revision.has_started and not deployment.is_changing:
+        async with deployment.turn():
+            await revision.recall()
+    if len(adapters) > len(revision.adapters):
+        revision.adapters[:] = adapters
+        await asyncio.gather(*(replica.catch_up_on_adapters() for replica in deployment.serving))

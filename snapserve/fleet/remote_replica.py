@@ -1,0 +1,102 @@
+"""A replica on another host, as a gateway sees it. Its requests share one tunnel to that host's node."""
+
+import contextlib
+import logging
+import select
+import socket
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import aiohttp
+
+from snapserve.errors import SnapserveError
+from snapserve.fleet.engine import list_models, session_to
+from snapserve.fleet.messages import Peers
+from snapserve.fleet.port import Port
+from snapserve.fleet.remote_port import RemotePort, trust_of
+from snapserve.migration import crossing
+from snapserve.migration.messages import HTTP, Facts, Visit
+from snapserve.migration.tunnel import Tunnel
+from snapserve.multicast.wire import Wire
+
+if TYPE_CHECKING:
+    from snapserve.fleet.stream import Stream
+
+logger = logging.getLogger("snapserve")
+
+_RETRY_MILLISECONDS = 1000
+
+
+class RemoteReplica:
+    def __init__(self, address: str, peers: Peers, name: str, facts: Facts, revision: object) -> None:
+        self.id, self.revision, self.state = name, revision, "serving"
+        self.running = self.capacity = 0
+        self.models: set[str] = set()
+        self.headers: Mapping[str, str] = {}
+        self.streams: set[Stream] = set()
+        self.is_reachable = True
+        """False from when its tunnel breaks until one is made again."""
+        self._address, self.peers, self._name, self._facts = address, peers, name, facts
+        self._wire: Wire | None = None
+        # aiohttp speaks to this socket.
+        folder = tempfile.TemporaryDirectory(prefix="snapserve-", dir="/tmp")
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(path := Path(folder.name, "http")))
+        self._listener.listen(4096)
+        self._listener.setblocking(False)
+        self.session: aiohttp.ClientSession = session_to(path, reuses=False)
+        threading.Thread(target=self._carry, args=(folder,), name="snapserve-tunnel", daemon=True).start()
+
+    def _carry(self, folder: contextlib.AbstractContextManager[str]) -> None:
+        with folder, self._listener:
+            (callers := select.poll()).register(self._listener, select.POLLIN)
+            while True:
+                is_asked = callers.poll(_RETRY_MILLISECONDS)
+                if self.state != "serving":
+                    return
+                if is_asked or not self.is_reachable:
+                    self._tunnel()
+
+    def _tunnel(self) -> None:
+        try:
+            with crossing.call(self._address, trust_of(self.peers), Visit(self._name, self._facts, HTTP)) as self._wire:
+                self.is_reachable = True
+                if self.state == "serving":
+                    Tunnel(self._wire, self._listener).run()
+        except (SnapserveError, OSError) as error:
+            if self.is_reachable and self.state == "serving":
+                logger.warning("The link to %s broke: %s", self.id, error)
+            self.is_reachable = False
+            with contextlib.suppress(OSError):
+                while True:
+                    self._listener.accept()[0].close()
+
+    @contextlib.asynccontextmanager
+    async def visit(self, purpose: str) -> AsyncIterator[Port]:
+        with contextlib.closing(RemotePort(self._address, self.peers, Visit(self._name, self._facts, purpose))) as port:
+            yield port
+
+    @contextlib.contextmanager
+    def counted(self) -> Iterator[None]:
+        self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
+
+    def relabel(self, metrics: str) -> str:
+        return metrics
+
+    async def refresh_models(self) -> None:
+        self.models = await list_models(self.session, self.headers)
+
+    async def close(self) -> None:
+        self.state = "closed"
+        if self._wire:
+            self._wire.interrupt()
+        for stream in list(self.streams):
+            stream.lose_owner()
+        await self.session.close()
