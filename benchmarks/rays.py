@@ -22,6 +22,7 @@ _SETTINGS = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "2000",
     "PYTHONPATH": str(ROOT),
 }
 # `ray start --address` refuses the setting that keeps Ray from finding its address by way of a public one.

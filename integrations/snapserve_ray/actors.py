@@ -98,10 +98,9 @@ class _Ray(Reservations):
         try:
             return bytes(await call)
         except RayError as error:
-            logger.warning("The keeper of %s failed: %s", node[:8], error)
             if self._keepers.get(node) is keeper:
                 del self._keepers[node]
-            raise KeeperGone from None
+            raise KeeperGone(str(error).strip().rpartition("\n")[2].strip()) from None
         except asyncio.CancelledError:
             ray.cancel(call)
             raise

@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import ray
@@ -12,7 +13,8 @@ from snapserve.cluster.platform import Bundle
 from snapserve_ray import upstream
 
 _PREFIX, _NODE = "snapserve/", "ray.io/node-id"
-_TRYING_SECONDS = 0.5
+_TRYING_SECONDS = 5
+_UNDECIDED = ("QUEUED", "SCHEDULING_STARTED")
 
 
 def _gpu_ids() -> list[str]:
@@ -33,10 +35,20 @@ async def slots_of(group: Any) -> list[str]:
     return sorted({slot for slots in await asyncio.gather(*tasks) for slot in slots})
 
 
+async def _is_placed(group: Any) -> bool:
+    """Once Ray has tried."""
+    deadline = time.monotonic() + _TRYING_SECONDS
+    while True:
+        row = await asyncio.to_thread(ray.util.placement_group_table, group)
+        is_trying = row["state"] == "PREPARED" or row["stats"]["scheduling_state"] in _UNDECIDED
+        if row["state"] == "CREATED" or not is_trying or time.monotonic() > deadline:
+            return bool(row["state"] == "CREATED")
+        await asyncio.sleep(0.005)
+
+
 class Reservations:
     def __init__(self) -> None:
         self._groups: dict[str, list[Any]] = {}
-        self._trying = asyncio.Lock()
 
     async def reserved(self) -> set[str]:
         for row in (await asyncio.to_thread(ray.util.placement_group_table)).values():
@@ -55,23 +67,24 @@ class Reservations:
         self._groups.setdefault(replica, []).append(group)
         return group
 
-    def _drop(self, replica: str, group: Any) -> None:
+    async def _drop(self, replica: str, group: Any) -> None:
+        # Ray 2.61 loses the resources of a group that is removed while it is being placed.
+        await _is_placed(group)
+        await asyncio.to_thread(ray.util.remove_placement_group, group)
         self._groups[replica].remove(group)
-        ray.util.remove_placement_group(group)
 
     async def _try(self, replica: str, bundle: Bundle, node: str) -> Any:
-        group = self._ask(replica, bundle, node)
-        if await asyncio.to_thread(group.wait, _TRYING_SECONDS):
+        if await _is_placed(group := self._ask(replica, bundle, node)):
             return group
-        return self._drop(replica, group)
+        await self._drop(replica, group)
+        return None
 
-    async def try_reserve(self, replica: str, bundle: Bundle, nodes: Callable[[], Sequence[str]]) -> str | None:
-        async with self._trying:
-            free = await asyncio.to_thread(upstream.free_resources)
-            for node in nodes():
-                fits = all(free.get(node, {}).get(kind, 0) >= amount for kind, amount in bundle.items())
-                if fits and await self._try(replica, bundle, node):
-                    return node
+    async def try_reserve(self, replica: str, bundle: Bundle, nodes: Sequence[str]) -> str | None:
+        free = await asyncio.to_thread(upstream.free_resources)
+        for node in nodes:
+            fits = all(free.get(node, {}).get(kind, 0) >= amount for kind, amount in bundle.items())
+            if fits and await self._try(replica, bundle, node):
+                return node
         return None
 
     async def reserve(self, replica: str, bundle: Bundle, avoid: Collection[str]) -> str:
@@ -84,21 +97,21 @@ class Reservations:
         """Ray cannot be asked for a certain GPU, so free ones are taken one by one until those are among them."""
         pieces = {"GPU": min(bundle["GPU"], 1)} if slots else bundle
         missing, wrong = set(slots), []
-        async with self._trying:
-            try:
-                while group := await self._try(replica, pieces, node):
-                    if missing.isdisjoint(given := await slots_of(group)) and slots:
-                        wrong.append(group)
-                    if not (missing := missing.difference(given)):
-                        return True
-                return False
-            finally:
-                for group in wrong:
-                    self._drop(replica, group)
+        try:
+            while group := await self._try(replica, pieces, node):
+                if missing.isdisjoint(given := await slots_of(group)) and slots:
+                    wrong.append(group)
+                if not (missing := missing.difference(given)):
+                    return True
+            return False
+        finally:
+            for group in wrong:
+                await self._drop(replica, group)
 
     async def slots(self, replica: str) -> list[str]:
         return await slots_of(self._groups[replica][0])
 
     async def release(self, replica: str) -> None:
-        for group in self._groups.pop(replica, []):
-            await asyncio.to_thread(ray.util.remove_placement_group, group)
+        for group in list(self._groups.get(replica, ())):
+            await self._drop(replica, group)
+        self._groups.pop(replica, None)

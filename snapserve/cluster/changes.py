@@ -66,6 +66,8 @@ async def warm(cluster: Coordinator, request: Warm, asker: Member, say: Say) -> 
         if not running:
             await asyncio.shield(remove(cluster, [spec]))
         raise
+    if not cluster.is_gateway(asker) and cluster.wishes.listen and cluster.wishes.listen[0] == "127.0.0.1":
+        say(Event("Warning: the gateway is on another node's loopback. To reach it from here, pass --host 0.0.0.0."))
     return spec
 
 

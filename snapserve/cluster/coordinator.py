@@ -28,7 +28,7 @@ from snapserve.fleet.messages import CHECKPOINTED, Event, Lodger, Warm
 
 logger = logging.getLogger("snapserve")
 
-_TICK_SECONDS, _LISTING_SECONDS = 0.05, 0.5
+_TICK_SECONDS, _LISTING_SECONDS = 0.05, 1
 _RECALL_SECONDS = 20
 _STUCK_SECONDS = 30
 _LONGEST_BACKOFF = 120
@@ -56,7 +56,8 @@ class Coordinator:
     def __init__(self, platform: Platform, token: bytes) -> None:
         self.platform, self.wishes = platform, Wishes(token)
         self.members = Members(platform, self, self._on_join)
-        self.supply = Supply(self.members)
+        self.placing = asyncio.Lock()
+        self.supply = Supply(self.members, self.placing)
         self.errands: dict[str, Errand] = {}
         self.builds: dict[str, asyncio.Task[None]] = {}
         self.reserved: set[str] = set()
@@ -171,7 +172,7 @@ class Coordinator:
 
     def wishes_now(self) -> Wishes:
         if messages.encode(self.wishes) != self._published:
-            self.wishes.version += 1
+            self.wishes.version = _after(self.wishes.version)
             self._published = messages.encode(self.wishes)
         return self.wishes
 
@@ -180,8 +181,7 @@ class Coordinator:
             return None
         offerings = [routes.offering(self, spec) for spec in self.wishes.specs.values() if not spec.serve]
         if (listen, offerings) != (self._routes.listen, self._routes.offerings) or not self._routes.version:
-            # By the clock, so that a new coordinator's come after an old one's.
-            self._routes = Routes(max(time.time_ns(), self._routes.version + 1), self.wishes.token, listen, offerings)
+            self._routes = Routes(_after(self._routes.version), self.wishes.token, listen, offerings)
         return self._routes
 
     def is_gateway(self, member: Member) -> bool:
@@ -252,8 +252,8 @@ class Coordinator:
         }
         if all(member.is_known for member in self.members):
             for replica in self.reserved - held - self.errands.keys():
-                self.reserved.discard(replica)
                 await self.platform.release(replica)
+                self.reserved.discard(replica)
 
     def _follow_load(self, spec: Spec, course: Course) -> None:
         if spec.policy.follows_load and not spec.serve:
@@ -266,6 +266,9 @@ class Coordinator:
     def steps(self, spec: Spec) -> list[plan.Step]:
         course, now = self.courses[spec.name], time.monotonic()
         steps = [] if course.is_manual else plan.steps(spec, self.engines(spec), self.draining)
+        if spec.serve and (course.audience or (self.starting or {}).get(spec.serve)):
+            # A standby would take the GPU that a replica is about to need.
+            steps = [step for step in steps if isinstance(step, plan.Remove)]
         return [s for s in steps if isinstance(s, plan.Remove) or now > course.retry_at[s == plan.Start(True)]]
 
     def take(self, spec: Spec, step: plan.Step) -> Errand | None:
@@ -283,7 +286,7 @@ class Coordinator:
         return self.begin(spec, step.replica, State.RESTING if step.keeps else State.LEAVING, Errand.remove)
 
     def new_id(self, spec: Spec) -> str:
-        number = self.wishes.numbers.get(slug := channel.slug(spec.name), 0)
+        number = self.wishes.numbers.get(slug := channel.slug(spec.request.name), 0)
         self.wishes.numbers[slug] = number + 1
         return f"{slug}-{number}"
 
@@ -323,7 +326,9 @@ class Coordinator:
                 error = SnapserveError(f"The coordinator failed: {error!r}. See `snapserve logs coordinator`.")
             course.retry_at[is_standby] = time.monotonic() + min(2 ** course.failures[is_standby], _LONGEST_BACKOFF)
             course.failures[is_standby] += 1
-            if isinstance(error, NoRoom) or errand.is_closed or not course.turn.locked():
+            if course.is_manual:  # The command has this errand's task.
+                logger.warning("%s", error)
+            elif isinstance(error, NoRoom) or errand.is_closed or not course.turn.locked():
                 self.sayer(errand.spec)(Event(str(error)))
             else:
                 course.error = error
@@ -337,6 +342,11 @@ class Coordinator:
             for key in spec.revisions:
                 self.builds.pop(key, None)
             self.courses.pop(spec.name, Course()).stopped.set()
+
+
+def _after(version: int) -> int:
+    """By the clock, so that a new coordinator's come after an old one's."""
+    return max(time.time_ns(), version + 1)
 
 
 def _holds(lodger: Lodger) -> bool:

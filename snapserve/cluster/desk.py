@@ -86,19 +86,16 @@ async def _follow(cluster: Coordinator, request: fleet.Follow, say: Say) -> Done
 async def _read_logs(cluster: Coordinator, request: ReadLogs) -> Logs:
     """A log is named NAME@NODE unless it is that of a replica that runs."""
     homes = {e.status.id: member for member in cluster.members for e in member.state.agent.lodgers}
-    names = request.names or list(homes)
 
     async def read(member: Member) -> dict[str, tuple[int, bytes]]:
-        def label(name: str) -> str:
-            is_known = name in request.starts or (name in homes and f"{name}@{member.node.name}" not in request.starts)
-            return name if is_known else f"{name}@{member.node.name}"
-
-        wanted = [name for name in names if homes.get(name, member) is member]
-        starts = {name: request.starts[label(name)] for name in wanted if label(name) in request.starts}
+        here = f"@{member.node.name}"
+        names = [name for name in request.names if homes.get(name, member) is member]
+        starts = {name.removesuffix(here): start for name, start in request.starts.items()}
         with contextlib.suppress(SnapserveError):
-            if wanted and member.is_up:
-                found = await member.ask(ReadLogs(wanted, starts, request.last), Logs)
-                return {label(name): piece for name, piece in found.pieces.items()}
+            if member.is_up and (names or not request.names):
+                found = await member.ask(ReadLogs(names, starts, request.last), Logs)
+                plain = {name for name in (*homes, *request.starts) if name + here not in request.starts}
+                return {name + here * (name not in plain): piece for name, piece in found.pieces.items()}
         return {}
 
     found = await asyncio.gather(*map(read, cluster.members))

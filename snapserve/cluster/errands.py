@@ -111,16 +111,19 @@ class Errand:
             return [member.node.id for member in members]
 
         cluster.reserved.add(self.replica)
-        while not (node := await cluster.platform.try_reserve(self.replica, bundle, best_first)):
+        while True:
+            async with cluster.placing:
+                if node := await cluster.platform.try_reserve(self.replica, bundle, best_first()):
+                    self.member = await cluster.members.get(node)
+                    return self.member
             if time.monotonic() > started + _SHORT_SECONDS:
-                if self.state is State.RESTING:
-                    raise NoRoom("There is no room to start a standby. It starts when there is.")
-                self.lacks = ", ".join(f"{amount:g} {kind}" for kind, amount in bundle.items())
-                node = await cluster.platform.reserve(self.replica, bundle, cluster.draining)
-                self.lacks = None
                 break
             await asyncio.sleep(0.2)
-        return cluster.members.by_id.get(node) or await cluster.members.get(node)
+        if self.state is State.RESTING:
+            raise NoRoom("There is no room to start a standby. It starts when there is.")
+        self.lacks = ", ".join(f"{amount:g} {kind}" for kind, amount in bundle.items())
+        node, self.lacks = await cluster.platform.reserve(self.replica, bundle, cluster.draining), None
+        return await cluster.members.get(node)
 
     async def wake(self, tag: Tag | None = None) -> None:
         cluster, member = self.cluster, self.member
@@ -129,7 +132,9 @@ class Errand:
         if not tag and self.replica not in cluster.reserved:
             cluster.reserved.add(self.replica)
             bundle = bundle_of(self.spec, self.request)
-            if not await cluster.platform.reserve_slots(self.replica, bundle, member.node.id, slots):
+            async with cluster.placing:
+                has_room = await cluster.platform.reserve_slots(self.replica, bundle, member.node.id, slots)
+            if not has_room:
                 cluster.stuck[self.replica] = time.monotonic()
                 raise NoRoom(f"{self.replica} cannot wake, because what it needs on {member.node.name} is taken.")
         await member.ask(Lodge(self.key), NodeState)

@@ -15,7 +15,7 @@ from snapserve.fleet.messages import Event
 
 logger = logging.getLogger("snapserve")
 
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS, _CALM_SECONDS = 0.25, 1
 _IDLE_SECONDS = 120  # Ray's autoscaler takes away no node that has an actor.
 
 
@@ -62,9 +62,9 @@ class Member:
     async def _ask(self, request: object, kind: type[Reply]) -> Reply:
         try:
             answer = messages.decode(await self._platform.ask(self.node.id, messages.encode(request)))
-        except KeeperGone:
+        except KeeperGone as error:
             self._forget()
-            raise KeeperGone(f"The node {self.node.name} has gone, or its keeper has died.") from None
+            raise KeeperGone(f"The node {self.node.name} has gone, or cannot run snapserve: {error}") from None
         if isinstance(answer, NodeState):
             self.state = max(self.state, answer, key=lambda state: state.number)
             for replica, event in answer.events:
@@ -72,6 +72,7 @@ class Member:
         return messages.expect(answer, kind)
 
     def _forget(self) -> None:
+        self.is_known = True
         self.is_up, self.loads, self.state = False, None, NodeState(images=self.state.images, names=self.state.names)
 
     async def recall(self) -> Wishes | None:
@@ -98,16 +99,23 @@ class Member:
                 if self._users or self.state.agent.lodgers or self.loads or self._head.needs(self):
                     self._used_at = time.monotonic()
                 idle = time.monotonic() - self._used_at
-                if idle < (2 * _LOOK_SECONDS if self.node.drains_at else _IDLE_SECONDS):
+                if idle < (2 * _CALM_SECONDS if self.node.drains_at else _IDLE_SECONDS):
                     await self.look()
                 elif self.is_up:
                     await self.dismiss()
             except SnapserveError as error:
                 logger.warning("%s", error)
-                await asyncio.sleep(1)
+                await asyncio.sleep(2)
             except Exception:
                 logger.exception("Looking at %s failed.", self.node.name)
+            calm_until = time.monotonic() + _CALM_SECONDS
             await asyncio.sleep(_LOOK_SECONDS)
+            while time.monotonic() < calm_until and not self._is_eventful:
+                await asyncio.sleep(_LOOK_SECONDS)
+
+    @property
+    def _is_eventful(self) -> bool:
+        return bool(self._users or self.loads) or (self.is_up and self.state.version != self._head.wishes_now().version)
 
     async def dismiss(self) -> None:
         async with self._turn:

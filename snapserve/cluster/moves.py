@@ -43,6 +43,7 @@ async def migrate(cluster: Coordinator, request: Migrate, say: Say) -> Migrated:
                 errand.is_closed = True
                 reports.extend(await errand.move(request.seconds, to))
 
+            spec.keeps_spare |= is_added  # If this fails, that one stands by.
             await cluster.begin(spec, _source(cluster, spec, request).id, State.LEAVING, move).task
             spec.wanted = spec.asked = max(spec.wanted - 1 + is_added, 0)
             spec.keeps_spare = True
@@ -91,7 +92,8 @@ async def _destination(cluster: Coordinator, spec: Spec, request: Migrate) -> tu
         if lack := changes.shortage(cluster, spec):
             raise SnapserveError(f"No replica has room for the requests of {source.id}, and no other can start. {lack}")
         await asyncio.wait([errand.task], timeout=0.05)
-    changes.check(cluster, spec)
+    if errand.task.cancelled():
+        changes.check(cluster, spec)
     errand.task.result()
     return errand.replica, True
 

@@ -1,6 +1,6 @@
 """What the coordinator needs of the cluster manager."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -38,8 +38,8 @@ class Platform(Protocol):
     async def reserved(self) -> set[str]:
         """The replicas that hold resources, whichever coordinator reserved them."""
 
-    async def try_reserve(self, replica: str, bundle: Bundle, nodes: Callable[[], Sequence[str]]) -> str | None:
-        """On the first of the nodes that has room now, which is returned. One call runs at a time."""
+    async def try_reserve(self, replica: str, bundle: Bundle, nodes: Sequence[str]) -> str | None:
+        """On the first of the nodes that has room now, which is returned."""
 
     async def reserve(self, replica: str, bundle: Bundle, avoid: Collection[str]) -> str:
         """Waits for room, in sight of the autoscaler."""

@@ -31,8 +31,9 @@ class _Multicast:
 
 
 class Supply:
-    def __init__(self, members: Members) -> None:
-        self._members = members
+    def __init__(self, members: Members, placing: asyncio.Lock) -> None:
+        """Replicas that wait for `placing` join the multicast that is being gathered."""
+        self._members, self._placing = members, placing
         self._running: dict[tuple[str, str], _Multicast] = {}
         """By image and target."""
         self._gathering: dict[str, _Multicast] = {}
@@ -109,6 +110,8 @@ class Supply:
     async def _run(self, image: str, multicast: _Multicast, say: Say) -> None:
         targets = multicast.targets
         try:
+            async with self._placing:
+                pass
             await asyncio.sleep(_GATHERING_SECONDS)
             del self._gathering[image]
             with contextlib.ExitStack() as held:

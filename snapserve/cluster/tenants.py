@@ -16,10 +16,9 @@ from snapserve.fleet.messages import Done
 
 async def engage(cluster: Coordinator, request: Engage, member: Member, say: Say) -> Engaged:
     """It can be repeated, as when the coordinator has died meanwhile."""
-    spec, key = await _register(cluster, request, member, say)
-    course = cluster.courses[spec.name]
-    course.audience.append(say)
+    (course := cluster.courses["/".join(request.serve)]).audience.append(say)
     try:
+        spec, key = await _register(cluster, request, member, say)
         await member.look()
         tags = member.state.tags
         replica = next(

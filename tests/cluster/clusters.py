@@ -1,14 +1,20 @@
 """Real Ray on hosts that each have their own network, processes and store, with the migration tests' model."""
 
 import contextlib
+import os
+import socket
 import sys
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from benchmarks import rays
+from snapserve.errors import SnapserveError
+from snapserve.fleet.client import Connection
+from snapserve.fleet.messages import ListReplicas, Report
 from tests.command import Command
-from tests.migration.hosts import Host, write_byte_llama
+from tests.migration.hosts import TEXT, Host, write_byte_llama
 
 MODEL = "/mnt/bytes"
 """Only the head has it."""
@@ -42,11 +48,19 @@ class Cluster(Host):
     def log(self, name):
         return "".join(log.read_text() for host in self.hosts for log in host.home.glob(f"run/*/logs/{name}.log"))
 
-    def in_state(self, state):
-        return [replica for replica in self.json("ps") if replica["state"] == state]
+    def ps(self):
+        """As the command, without the cost of starting it."""
+        with contextlib.suppress(OSError, SnapserveError), socket.socket(socket.AF_UNIX) as door:
+            folder = os.open(self.home / "run/host0", os.O_PATH)
+            try:
+                door.connect(f"/proc/self/fd/{folder}/cluster.sock")
+            finally:
+                os.close(folder)
+            return msgspec.to_builtins(Connection(door, self.home).ask(ListReplicas(), Report).replicas)
+        return []
 
-    def host_of(self, replica):
-        return self.hosts[int(replica["node"].removeprefix("host"))]
+    def in_state(self, state):
+        return [replica for replica in self.ps() if replica["state"] == state]
 
     def processes(self, host, word):
         """Those on a host whose command has this word."""
@@ -67,8 +81,10 @@ class Cluster(Host):
         assert not self.ray.head.start(Path(sys.executable).with_name("ray"), *words, env=self.environment).wait()
 
     def prefills(self):
-        """The steps of more than one token for a request, on any engine, since the levers were last let go."""
-        return [n for log in self.levers.glob("scheduled *") for n in map(int, log.read_text().split()) if n > 1]
+        """Of the tests' prompts, on any engine, since the levers were last let go. A new engine's canary is shorter."""
+        return [
+            n for log in self.levers.glob("scheduled *") for n in map(int, log.read_text().split()) if n >= len(TEXT)
+        ]
 
 
 def _command(process):

@@ -5,13 +5,12 @@ import pytest
 from tests.cluster import clusters
 from tests.cluster.clusters import MODEL
 from tests.command import request, status, tokens, wait_until
-from tests.fleet import fleets
 from tests.migration.hosts import VLLM, chat, completion, finished, tuned, under_way, undisturbed
 from tests.plugin import engines
 
 pytestmark = pytest.mark.vllm
 
-LOAD = [completion(900), chat(900, temperature=1, seed=7)]
+LOAD = [completion(240), chat(240, temperature=1, seed=7)]
 
 
 @pytest.fixture(scope="module")
@@ -28,16 +27,19 @@ def running(tmp_path_factory):
         yield cluster
 
 
-def test_replicas_on_several_nodes_give_plain_vllms_tokens_and_the_model_was_read_and_built_once(cluster, tmp_path):
-    replicas, said = cluster.json("ps"), cluster.started.stderr
+def test_replicas_on_several_nodes_give_plain_vllms_tokens_and_the_model_was_read_and_built_once(cluster, plain_tokens):
+    replicas, said = cluster.ps(), cluster.started.stderr
     assert [(r["node"], r["state"], r["weights"]) for r in replicas] == [
         (f"host{n}", "serving", "engine image") for n in (1, 2)
     ]
     assert said.count(f"Reading {MODEL}") == 1 and cluster.free_gpus() == 0
-    assert said.count(": imports") == 3 and cluster.log("m-1").count("Wrote rank0") == 0
+    assert (
+        "from host0 to 2 nodes" in said
+        and said.count(": imports") == 3
+        and cluster.log("m-1").count("Wrote rank0") == 0
+    )
     assert cluster.url == "http://192.0.2.1:8000/v1" and cluster.on(cluster.hosts[2]).json("ps") == replicas
-    expected = fleets.default_tokens(cluster.model, tmp_path)
-    assert [tokens(cluster.url, "m", engines.PROMPTS[0]) for _ in range(2)] == [expected] * 2
+    assert [tokens(cluster.url, "m", engines.PROMPTS[0]) for _ in range(2)] == [plain_tokens] * 2
     assert all(cluster.scheduled(replica["id"]) for replica in replicas)
     with request(cluster.url, "/metrics") as page:
         assert all(f'replica="{r["id"]}"' in text for text in [page.read().decode()] for r in replicas)
@@ -53,24 +55,22 @@ def test_asking_for_more_than_the_cluster_has_says_what_is_missing(cluster):
     said = cluster("scale", 5, "--timeout", 3, code=1).stderr
     assert "lacks 1 GPU on one node for each of 3 of its 5 replicas. The cluster has 2 in all" in said
     assert "Waiting for room, or for Ray's autoscaler" in said
-    wait_until(lambda: [replica["state"] for replica in cluster.json("ps")] == ["serving"] * 2, 20)
+    wait_until(lambda: [replica["state"] for replica in cluster.ps()] == ["serving"] * 2, 20)
 
 
 def test_killing_the_coordinator_fails_no_stream_and_its_successor_finds_every_replica(cluster):
-    before, clients = cluster.json("ps"), under_way(cluster, LOAD)
+    before, clients = cluster.ps(), under_way(cluster, LOAD)
     (coordinator,) = cluster.processes(cluster.ray.head, "ray::CoordinatorActor")
     coordinator.kill()
     assert status(cluster.url, "/v1/completions", completion(1, stream=False)[1]) == 200
-    assert [(r["id"], r["pid"], r["state"]) for r in cluster.json("ps")] == [
-        (r["id"], r["pid"], "serving") for r in before
-    ]
+    assert [(r["id"], r["pid"], r["state"]) for r in cluster.ps()] == [(r["id"], r["pid"], "serving") for r in before]
     assert finished(cluster, clients) == cluster.expected and cluster.free_gpus() == 0
 
 
 def test_a_migrated_replica_stands_by_with_no_gpu_reserved_until_it_wakes(cluster, tmp_path):
-    requests = [*LOAD, completion(900, model=tuned(cluster, tmp_path))]
+    requests = [*LOAD, completion(240, model=tuned(cluster, tmp_path))]
     expected, clients = undisturbed(cluster, requests), under_way(cluster, requests)
-    source = max(cluster.json("ps"), key=lambda replica: replica["running"])
+    source = max(cluster.ps(), key=lambda replica: replica["running"])
     cluster.let_go("scheduled *")
     report = cluster.json("migrate", source["id"])
     assert (report["requests"], report["recomputed_tokens"]) == (source["running"], 0) and report["bytes"]
@@ -103,22 +103,21 @@ def test_a_gateway_drains_on_sigterm(cluster):
 
 def test_a_node_that_ray_drains_hands_its_streams_over_with_their_kv_and_is_replaced(cluster):
     clients = under_way(cluster, LOAD * 2)
-    assert [replica["running"] for replica in cluster.json("ps")] == [2, 2]
+    assert [replica["running"] for replica in cluster.ps()] == [2, 2]
     cluster.let_go("scheduled *")
     cluster.drain_through_ray(cluster.hosts[1], 20)
-    wait_until(lambda: "host1" not in [replica["node"] for replica in cluster.json("ps")], 20)
-    (stayer,) = [replica for replica in cluster.json("ps") if replica["node"] == "host2"]
-    assert stayer["running"] == 4 and set(cluster.scheduled(stayer["id"])) == {1}
-    assert finished(cluster, clients) == cluster.expected * 2
+    wait_until(lambda: "host1" not in [replica["node"] for replica in cluster.ps()], 20)
+    assert "2 moved (0 of them recomputed)" in cluster.log("coordinator")
+    assert finished(cluster, clients) == cluster.expected * 2 and not cluster.prefills()
     wait_until(lambda: [r["node"] for r in cluster.in_state("serving")] == ["host2", "host3"])
 
 
 def test_a_lost_nodes_streams_are_resumed_and_its_replica_is_replaced(cluster):
     clients = under_way(cluster, LOAD)
-    assert [replica["running"] for replica in cluster.json("ps")] == [1, 1]
-    cluster.hosts[2].cut(0)
+    assert [replica["running"] for replica in cluster.ps()] == [1, 1]
+    cluster.let_go("scheduled *")
     cluster.hosts[2].kill()
-    assert finished(cluster, clients) == cluster.expected
+    assert finished(cluster, clients) == cluster.expected and cluster.prefills()
     wait_until(lambda: [replica["node"] for replica in cluster.in_state("serving")] == ["host3"] * 2)
     assert undisturbed(cluster, [completion(model="tuned")] * 2)
 

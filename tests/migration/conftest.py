@@ -7,9 +7,9 @@ from tests.migration.hosts import VLLM, Host, write_byte_llama
 
 
 @pytest.fixture(scope="session")
-def new_host(tmp_path_factory, worker_id):
+def new_host(tmp_path_factory, shared_folder):
     """Makes hosts whose stores have the engine image. That is built once, whichever process needs it first."""
-    shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+    shared = shared_folder
     with FileLock(shared / "bytes.lock"):
         if not (built := shared / "bytes-store").exists():
             builder = Host(tmp_path_factory.mktemp("built"))

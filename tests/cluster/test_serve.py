@@ -1,0 +1,149 @@
+"""The Serve option and its examples, with real Ray and vLLM. The tests share one cluster, and use it up in order."""
+
+import json
+import time
+
+import pytest
+import torch
+import yaml
+
+import snapserve
+from tests.cluster import clusters
+from tests.cluster.clusters import MODEL
+from tests.command import ask, request, status, tokens, wait_until
+from tests.migration.hosts import ROOT, chat, completion, finished, under_way, undisturbed
+from tests.plugin import engines
+
+pytestmark = pytest.mark.vllm
+
+LOAD = [
+    completion(240),
+    chat(240, temperature=1, seed=7),
+    completion(240, stream=False),
+    chat(240, n=2, temperature=1, seed=3),
+]
+# As `serve deploy` does through the dashboard, which the test cluster does not run.
+DEPLOY = """
+from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+serve.start(proxy_location="HeadOnly")
+_get_global_client().deploy_apps(ServeDeploySchema.model_validate(json.loads(sys.argv[1])))
+"""
+
+
+def deploy(cluster, *applications):
+    cluster.ray.python(DEPLOY, json.dumps({"applications": applications}))
+
+
+def scale(cluster, replicas):
+    """The example's application, with a small model."""
+    (application,) = yaml.safe_load((ROOT / "examples/serve.yaml").read_text())["applications"]
+    (model,) = application["args"]["llm_configs"]
+    model["model_loading_config"] = {"model_id": "m", "model_source": MODEL}
+    model["engine_kwargs"] |= {"worker_extension_cls": "tests.migration.levers.Levers", "dtype": "float32"}
+    on_the_head = {"num_cpus": 0, "resources": {"node:192.0.2.1": 0.1}}
+    application["args"]["ingress_deployment_config"] = {"ray_actor_options": on_the_head}
+    deploy(cluster, application | {"deployments": [{"name": "LLMServer:m", "num_replicas": replicas}]})
+
+
+def wait_for_routes(cluster, replicas):
+    def answering():
+        cluster.let_go()
+        undisturbed(cluster, [completion(8)] * 6)
+        time.sleep(1)
+        return len(list(cluster.levers.glob("scheduled *")))
+
+    wait_until(lambda: len(cluster.in_state("serving")) == replicas and status(cluster.url, "/v1/models") == 200)
+    wait_until(lambda: answering() == replicas and not any(replica["running"] for replica in cluster.ps()))
+
+
+def on_every_replica(cluster):
+    """Serve routes by queue length, with some chance."""
+    while True:
+        clients = under_way(cluster, LOAD)
+        if all(replica["running"] for replica in cluster.in_state("serving")):
+            cluster.let_go("scheduled *")
+            return clients
+        finished(cluster, clients)
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with clusters.cluster(tmp_path_factory.mktemp("serve"), 4) as cluster, cluster.ray.head.entered():
+        cluster.ray.join(*cluster.hosts[1:3], gpus=1)
+        cluster.show_model(cluster.ray.head)
+        cluster("snapshot", MODEL)
+        cluster.url = "http://127.0.0.1:8000/v1"
+        scale(cluster, 2)
+        wait_for_routes(cluster, 2)
+        cluster.expected = undisturbed(cluster, LOAD)
+        yield cluster
+
+
+def test_replicas_that_start_together_share_a_multicast_and_give_plain_vllms_tokens(cluster, plain_tokens):
+    assert [(r["node"], r["weights"]) for r in sorted(cluster.ps(), key=lambda r: r["node"])] == [
+        ("host1", "engine image"),
+        ("host2", "engine image"),
+    ]
+    assert cluster.log("coordinator").count("from host0") == cluster.log("coordinator").count("host0 to 2 nodes") == 1
+    assert [tokens(cluster.url, "m", engines.PROMPTS[0]) for _ in range(4)] == [plain_tokens] * 4
+
+
+def test_other_routes_and_errors_are_as_under_stock_serve(cluster):
+    ids = ask(cluster.url, "/tokenize", {"model": "m", "prompt": "abc"})["tokens"]
+    assert ask(cluster.url, "/detokenize", {"model": "m", "tokens": ids})["prompt"] == "abc"
+    assert ask(cluster.url, *completion(2, stream=False, use_beam_search=True))["choices"][0]["text"]
+    assert status(cluster.url, *completion(model="other")) == 404
+    with request(cluster.url, *completion(100_000)) as refused:
+        assert refused.status == 400 and "4096" in json.load(refused)["error"]["message"]
+    assert "belongs to the Serve application llm" in cluster("scale", 1, code=3).stderr
+
+
+def test_a_client_that_leaves_frees_its_replica(cluster):
+    for client in under_way(cluster, [completion(2400)] * 2):
+        client.leave()
+    wait_until(lambda: not any(replica["running"] for replica in cluster.ps()), 20)
+
+
+def test_scaling_down_moves_streams_with_their_kv_and_scaling_up_wakes_the_standby(cluster):
+    before, clients = cluster.ps(), on_every_replica(cluster)
+    scale(cluster, 1)
+    (standby,) = wait_until(lambda: cluster.in_state("standby"), 30)
+    assert cluster.serving["running"] == len(LOAD) and not cluster.prefills()
+    assert finished(cluster, clients) == cluster.expected and not cluster.prefills()
+    scale(cluster, 2)
+    wait_for_routes(cluster, 2)
+    assert [replica["pid"] for replica in cluster.ps()] == [replica["pid"] for replica in before], standby
+
+
+def test_killing_the_coordinator_fails_no_stream_and_a_node_that_ray_drains_hands_its_streams_over(cluster):
+    clients = on_every_replica(cluster)
+    (coordinator,) = cluster.processes(cluster.ray.head, "ray::CoordinatorActor")
+    coordinator.kill()
+    cluster.drain_through_ray(cluster.hosts[1], 30)
+    wait_until(lambda: [replica["node"] for replica in cluster.ps()] == ["host2"], 30)
+    assert cluster.serving["running"] == len(LOAD)
+    assert finished(cluster, clients) == cluster.expected and not cluster.prefills()
+
+
+def test_a_new_node_needs_no_source_and_a_lost_nodes_streams_are_resumed(cluster):
+    cluster.ray.join(cluster.hosts[3], gpus=1)
+    wait_for_routes(cluster, 2)
+    clients = on_every_replica(cluster)
+    cluster.hosts[2].kill()
+    assert finished(cluster, clients) == cluster.expected and cluster.log("coordinator").count("from host0") == 1
+
+
+def test_the_python_examples_run(cluster):
+    from examples.torch_app import new_model
+
+    snapserve.snapshot_module(model := new_model(), "scorer", store=cluster.ray.head.home)
+    small = {"runtime_env": {"env_vars": {"MODEL": "bytes"}}}
+    scorer = {"name": "scorer", "route_prefix": "/score", "import_path": "examples.torch_app:app"}
+    scorer["deployments"] = [{"name": "Scorer", "num_replicas": 1}]
+    deploy(cluster, {"name": "python", "import_path": "examples.serve_app:app", **small}, scorer)
+    wait_until(lambda: status(cluster.url, *chat(4, model="chat", stream=False)) == 200)
+    assert [replica["deployment"] for replica in cluster.ps()] == ["python/LLMServer:chat"]
+    expected = model(torch.ones(4)).item()
+    assert ask(cluster.url, "/score", [1.0] * 4) == pytest.approx(expected)
