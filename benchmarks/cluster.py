@@ -84,6 +84,8 @@ def _cluster(folder: Path, nodes: int) -> Iterator[rays.Cluster]:
         tempfile.TemporaryDirectory(dir=folder) as own,
         rays.cluster(Path(own), nodes + 1, _RATE, _OBJECT_STORE) as ray,
     ):
+        for host in ray.hosts:  # Or on these links Ray asks again for what is on its way.
+            host.environment["RAY_object_manager_pull_timeout_ms"] = "600000"
         ray.join(ray.head, cpus=0)
         yield ray
 

@@ -58,7 +58,9 @@ class Cluster:
                     json.dumps(node | {"gcs_address": self.address, "labels": labels}),
                 ]
             log = host.home.with_suffix(".log").open("w+")
-            starts.append((host.start(*words, env=host.environment, stdout=log, stderr=log), log))
+            # Linux shares the CPU out by session, so all hosts in one would get the time of one.
+            start = host.start(*words, env=host.environment, stdout=log, stderr=log, start_new_session=True)
+            starts.append((start, log))
         for start, log in starts:
             with log:
                 if start.wait():

@@ -1,6 +1,7 @@
 """A keeper's store: what it holds, reading a model into it, and sending an image to other nodes."""
 
 import asyncio
+import logging
 import os
 import sys
 import tempfile
@@ -13,6 +14,9 @@ from snapserve.multicast.trust import Trust
 from snapserve.snapshot import arrivals, removal
 from snapserve.snapshot.manifest import CHECKPOINT
 from snapserve.snapshot.store import Name, Store
+
+
+logger = logging.getLogger("snapserve")
 
 
 class Holdings:
@@ -47,6 +51,8 @@ class Holdings:
         """Blocks."""
         with push.prepare(self._store, request.image, dict.fromkeys(request.addresses), trusted) as prepared:
             prepared.send()
+        for outcome in prepared.outcomes:
+            logger.info("Sent %s: %s", request.image[:12], outcome)
         return Sent({outcome.host: outcome.error for outcome in prepared.outcomes if outcome.error})
 
     async def resolve(self, request: Resolve, environment: dict[str, str]) -> Resolved:

@@ -16,6 +16,7 @@ from snapserve.fleet.messages import Event
 logger = logging.getLogger("snapserve")
 
 _LOOK_SECONDS, _CALM_SECONDS = 0.25, 1
+_BY_THE_WISHES = (messages.Lodge, messages.Add)
 _IDLE_SECONDS = 120  # Ray's autoscaler takes away no node that has an actor.
 
 
@@ -55,7 +56,8 @@ class Member:
 
     async def ask(self, request: object, kind: type[Reply]) -> Reply:
         with self.in_use():
-            if not self.is_up or self.state.version != self._head.wishes_now().version:
+            is_behind = self.state.version != self._head.wishes_now().version and isinstance(request, _BY_THE_WISHES)
+            if not self.is_up or self.state.version < 0 or is_behind:
                 await self.look()
             return await self._ask(request, kind)
 

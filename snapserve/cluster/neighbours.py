@@ -79,7 +79,7 @@ class Lodging:
             here = {"environment": environment_here(request.environment), "python": sys.executable}
             request = msgspec.structs.replace(request, **here, gpus=await asyncio.to_thread(gpus.usable_gpus))
             for is_last_try in (False, True):
-                with await asyncio.to_thread(client.connect_or_start, home) as connection:
+                with await asyncio.to_thread(client.connect_or_start, home, detaches=False) as connection:
                     connection.socket.setblocking(False)
                     try:
                         await exchange(link := Link(connection.socket), request, Done)

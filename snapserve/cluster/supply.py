@@ -131,9 +131,9 @@ class Supply:
         source, *helpers = whole[:1] + [member for member in whole[1:] if member.is_up][: len(targets) - 1]
         for member in (*targets, *helpers):
             held.enter_context(member.in_use())
-        await asyncio.gather(*(member.look() for member in targets if not member.is_up), return_exceptions=True)
-        multicast.errors = {member.node.id: "its keeper does not start" for member in targets if not member.is_up}
-        nodes = {member.state.address: member for member in (*targets, *helpers) if member.is_up}
+        await asyncio.gather(*(member.look() for member in targets if not member.state.address), return_exceptions=True)
+        multicast.errors = {m.node.id: "its keeper does not start" for m in targets if not m.state.address}
+        nodes = {member.state.address: member for member in (*targets, *helpers) if member.state.address}
         multicast.engines, started = self._engines(image), time.monotonic()
         say(Event(f"Sending the image from {source.node.name} to {count(len(targets), 'node')}."))
         sent = await source.ask(Send(image, list(nodes)), Sent)

@@ -92,21 +92,21 @@ def connect_or_fail(home: Path) -> Connection:
     return connection
 
 
-def connect_or_start(home: Path) -> Connection:
+def connect_or_start(home: Path, detaches: bool = True) -> Connection:
     log = channel.log_file(home, "agent")
     deadline = time.monotonic() + _START_SECONDS
     agent = None
     while (connection := connect(home)) is None:
         # An agent exits with 0 when another holds the lock. That one may be about to exit, so try again.
         if agent is None or agent.poll() == 0:
-            agent = _start(home, log)
+            agent = _start(home, log, detaches)
         if agent.returncode or time.monotonic() > deadline:
             raise SnapserveError(f"The node agent did not start. Its log is {log}.")
         time.sleep(0.02)
     return connection
 
 
-def _start(home: Path, log: Path) -> subprocess.Popen[bytes]:
+def _start(home: Path, log: Path, detaches: bool) -> subprocess.Popen[bytes]:
     channel.run_folder(home).mkdir(parents=True, exist_ok=True, mode=0o700)
     log.parent.mkdir(exist_ok=True)
     # Each request names the GPUs it may use, so the agent must see them all.
@@ -118,5 +118,5 @@ def _start(home: Path, log: Path) -> subprocess.Popen[bytes]:
             stdout=output,
             stderr=output,
             env=environment,
-            start_new_session=True,
+            start_new_session=detaches,
         )
