@@ -54,7 +54,9 @@ class Replicas:
 
     async def _empty(self, source: RemoteReplica) -> None:
         warms = True
-        while streams := [stream for stream in source.streams if stream.transcript.is_movable]:
+        await asyncio.sleep(0)  # A request may just have been given this replica.
+        while source.running:
+            streams = [stream for stream in source.streams if stream.transcript.is_movable]
             borrowers = [stream.lender for stream in streams if isinstance(stream.lender, Borrower)]
             try:
                 places = await asyncio.gather(*(borrower.look_beyond(source) for borrower in borrowers))
@@ -71,7 +73,7 @@ class Replicas:
                         _log(Event(report.summary))
             finally:
                 for stream, borrower in zip(streams, borrowers, strict=True):
-                    borrower.keep_only(stream.owner.replica if stream.owner else None)
+                    borrower.keep_only([attempt.replica for attempt in (stream.owner, stream.shadow) if attempt])
             await asyncio.sleep(_RETRY_SECONDS)
 
 
@@ -154,8 +156,8 @@ class Borrower:
             self._leases.remove(lease)
             lease[1].cancel()
 
-    def keep_only(self, place: Place | None) -> None:
-        kept = [lease for lease in self._leases if lease[0] is place][:1]
+    def keep_only(self, places: list[Place]) -> None:
+        kept = [lease for lease in self._leases if lease[0] in places]
         for lease in self._leases:
             if lease not in kept:
                 lease[1].cancel()

@@ -1,5 +1,6 @@
 """What an `LLMConfig` asks of snapserve."""
 
+import json
 import os
 from typing import Any
 
@@ -26,10 +27,12 @@ def request_for(config: Any) -> Warm:
     if type(standby) is not int or standby < 0:
         raise InputError(f"{STANDBY} is {standby!r}. It must be a whole number of standbys.")
     settings = {"tokenizer": loading.tokenizer_source} | {n: v for n, v in options.items() if n not in _SUPERSEDED}
-    try:
-        Arguments(words := words_for(settings)).check()
-    except TypeError as error:
-        raise InputError(f"The engine_kwargs of {config.model_id} must be plain data: {error}.") from None
+    for name, value in settings.items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise InputError(f"{name} in the engine_kwargs of {config.model_id} must be plain data.") from None
+    Arguments(words := words_for(settings)).check()
     environment = neighbours.carried(os.environ) | (config.runtime_env or {}).get("env_vars", {})
     environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if config.lora_config else {}
     return Warm(

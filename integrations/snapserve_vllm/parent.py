@@ -24,6 +24,7 @@ def _preload(kinds_of_gpu: int) -> str | None:
     if kinds_of_gpu > 1:
         return "the GPUs are of several kinds, and vLLM remembers the first one's as it is imported"
     on_gpu = kinds_of_gpu > 0
+    gc.disable()  # Collecting would take a fifth of the time, and free next to nothing.
     try:
         from snapserve_vllm import upstream
 
@@ -31,10 +32,12 @@ def _preload(kinds_of_gpu: int) -> str | None:
             importlib.import_module(name)
     except Exception as error:
         return f"importing vLLM raised {error!r}"
+    finally:
+        # Otherwise each engine's first collection would write to, and so copy, every page of the heap.
+        gc.freeze()
+        gc.enable()
     if on_gpu and not _a_child_can_use_cuda():
         return "importing it started CUDA"
-    # Otherwise each engine's first collection would write to, and so copy, every page of the heap.
-    gc.freeze()
     return None
 
 

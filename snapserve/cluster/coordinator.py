@@ -18,7 +18,7 @@ from snapserve.cluster.errands import Errand, bundle_of
 from snapserve.cluster.members import Member, Members
 from snapserve.cluster.messages import Loads, Lodge, NodeState, Routes, Spec, Wishes
 from snapserve.cluster.plan import Engine, State
-from snapserve.cluster.platform import Platform
+from snapserve.cluster.platform import KeeperGone, Platform
 from snapserve.cluster.supply import Say, Supply
 from snapserve.errors import SnapserveError
 from snapserve.fleet import channel
@@ -31,6 +31,7 @@ logger = logging.getLogger("snapserve")
 _TICK_SECONDS, _LISTING_SECONDS = 0.05, 1
 _RECALL_SECONDS = 20
 _STUCK_SECONDS = 30
+_MISHAPS = 2  # So many nodes in a row may go away under a command before it fails.
 _LONGEST_BACKOFF = 120
 _IDLE_SECONDS = 10
 
@@ -326,9 +327,10 @@ class Coordinator:
                 error = SnapserveError(f"The coordinator failed: {error!r}. See `snapserve logs coordinator`.")
             course.retry_at[is_standby] = time.monotonic() + min(2 ** course.failures[is_standby], _LONGEST_BACKOFF)
             course.failures[is_standby] += 1
+            is_mishap = isinstance(error, KeeperGone) and course.failures[is_standby] <= _MISHAPS
             if course.is_manual:  # The command has this errand's task.
                 logger.warning("%s", error)
-            elif isinstance(error, NoRoom) or errand.is_closed or not course.turn.locked():
+            elif isinstance(error, NoRoom) or is_mishap or errand.is_closed or not course.turn.locked():
                 self.sayer(errand.spec)(Event(str(error)))
             else:
                 course.error = error

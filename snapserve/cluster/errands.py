@@ -108,7 +108,7 @@ class Errand:
             taken = [engine.node for engine in cluster.engines(self.spec)]
             members = [member for member in cluster.members if member.node.id not in cluster.draining]
             members.sort(key=lambda m: (self.request.image not in m.state.images, taken.count(m.node.id), m.node.name))
-            return [member.node.id for member in members]
+            return [member.node.id for member in sorted(members, key=lambda member: member.has_failed)]
 
         cluster.reserved.add(self.replica)
         while True:

@@ -15,7 +15,6 @@ from snapserve.snapshot import arrivals, removal
 from snapserve.snapshot.manifest import CHECKPOINT
 from snapserve.snapshot.store import Name, Store
 
-
 logger = logging.getLogger("snapserve")
 
 

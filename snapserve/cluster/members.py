@@ -43,7 +43,7 @@ class Member:
         """Of a node whose keeper was dismissed, only the images are kept."""
         self.loads: Loads | None = None
         """Set while it runs a gateway."""
-        self.is_up = self.is_known = self._has_looked = False
+        self.is_up = self.is_known = self.has_failed = self._has_looked = False
         self._users, self._used_at, self._turn = 0, time.monotonic(), asyncio.Lock()
 
     @contextlib.contextmanager
@@ -66,7 +66,9 @@ class Member:
             answer = messages.decode(await self._platform.ask(self.node.id, messages.encode(request)))
         except KeeperGone as error:
             self._forget()
+            self.has_failed = True
             raise KeeperGone(f"The node {self.node.name} has gone, or cannot run snapserve: {error}") from None
+        self.has_failed = False
         if isinstance(answer, NodeState):
             self.state = max(self.state, answer, key=lambda state: state.number)
             for replica, event in answer.events:

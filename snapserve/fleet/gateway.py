@@ -68,9 +68,11 @@ class Gateway:
         self._runner, self.address = runner, (host, runner.addresses[0][1])
 
     async def stop_listening(self) -> None:
-        """Connections that are open go on."""
-        for site in self._runner.sites if self._runner else ():
-            await site.stop()
+        """Each connection ends with the request that it has."""
+        if self._runner and self._runner.server:
+            for site in self._runner.sites:
+                await site.stop()
+            self._runner.server.pre_shutdown()
 
     async def close(self) -> None:
         runner, self._runner, self.address = self._runner, None, None

@@ -36,7 +36,7 @@ def deploy(cluster, *applications):
     cluster.ray.python(DEPLOY, json.dumps({"applications": applications}))
 
 
-def scale(cluster, replicas):
+def scale(cluster, replicas, *others):
     """The example's application, with a small model."""
     (application,) = yaml.safe_load((ROOT / "examples/serve.yaml").read_text())["applications"]
     (model,) = application["args"]["llm_configs"]
@@ -44,7 +44,11 @@ def scale(cluster, replicas):
     model["engine_kwargs"] |= {"worker_extension_cls": "tests.migration.levers.Levers", "dtype": "float32"}
     on_the_head = {"num_cpus": 0, "resources": {"node:192.0.2.1": 0.1}}
     application["args"]["ingress_deployment_config"] = {"ray_actor_options": on_the_head}
-    deploy(cluster, application | {"deployments": [{"name": "LLMServer:m", "num_replicas": replicas}]})
+    deploy(cluster, application | {"deployments": [{"name": "LLMServer:m", "num_replicas": replicas}]}, *others)
+
+
+def serving(cluster):
+    return [replica for replica in cluster.in_state("serving") if replica["deployment"] == "llm/LLMServer:m"]
 
 
 def wait_for_routes(cluster, replicas):
@@ -54,7 +58,7 @@ def wait_for_routes(cluster, replicas):
         time.sleep(1)
         return len(list(cluster.levers.glob("scheduled *")))
 
-    wait_until(lambda: len(cluster.in_state("serving")) == replicas and status(cluster.url, "/v1/models") == 200)
+    wait_until(lambda: len(serving(cluster)) == replicas and status(cluster.url, "/v1/models") == 200)
     wait_until(lambda: answering() == replicas and not any(replica["running"] for replica in cluster.ps()))
 
 
@@ -62,7 +66,7 @@ def on_every_replica(cluster):
     """Serve routes by queue length, with some chance."""
     while True:
         clients = under_way(cluster, LOAD)
-        if all(replica["running"] for replica in cluster.in_state("serving")):
+        if all(replica["running"] for replica in serving(cluster)):
             cluster.let_go("scheduled *")
             return clients
         finished(cluster, clients)
@@ -110,7 +114,7 @@ def test_scaling_down_moves_streams_with_their_kv_and_scaling_up_wakes_the_stand
     before, clients = cluster.ps(), on_every_replica(cluster)
     scale(cluster, 1)
     (standby,) = wait_until(lambda: cluster.in_state("standby"), 30)
-    assert cluster.serving["running"] == len(LOAD) and not cluster.prefills()
+    wait_until(lambda: cluster.serving["running"] == len(LOAD), 10)
     assert finished(cluster, clients) == cluster.expected and not cluster.prefills()
     scale(cluster, 2)
     wait_for_routes(cluster, 2)
@@ -123,27 +127,28 @@ def test_killing_the_coordinator_fails_no_stream_and_a_node_that_ray_drains_hand
     coordinator.kill()
     cluster.drain_through_ray(cluster.hosts[1], 30)
     wait_until(lambda: [replica["node"] for replica in cluster.ps()] == ["host2"], 30)
-    assert cluster.serving["running"] == len(LOAD)
+    wait_until(lambda: cluster.serving["running"] == len(LOAD), 10)
     assert finished(cluster, clients) == cluster.expected and not cluster.prefills()
 
 
-def test_a_new_node_needs_no_source_and_a_lost_nodes_streams_are_resumed(cluster):
-    cluster.ray.join(cluster.hosts[3], gpus=1)
-    wait_for_routes(cluster, 2)
-    clients = on_every_replica(cluster)
-    cluster.hosts[2].kill()
-    assert finished(cluster, clients) == cluster.expected and cluster.log("coordinator").count("from host0") == 1
-
-
-def test_the_python_examples_run(cluster):
+def test_a_new_node_needs_no_source_and_the_python_examples_run_there(cluster):
     from examples.torch_app import new_model
 
     snapserve.snapshot_module(model := new_model(), "scorer", store=cluster.ray.head.home)
-    small = {"runtime_env": {"env_vars": {"MODEL": "bytes"}}}
+    chatter = {"name": "chat", "route_prefix": "/chat", "import_path": "examples.serve_app:app"}
     scorer = {"name": "scorer", "route_prefix": "/score", "import_path": "examples.torch_app:app"}
     scorer["deployments"] = [{"name": "Scorer", "num_replicas": 1}]
-    deploy(cluster, {"name": "python", "import_path": "examples.serve_app:app", **small}, scorer)
-    wait_until(lambda: status(cluster.url, *chat(4, model="chat", stream=False)) == 200)
-    assert [replica["deployment"] for replica in cluster.ps()] == ["python/LLMServer:chat"]
-    expected = model(torch.ones(4)).item()
-    assert ask(cluster.url, "/score", [1.0] * 4) == pytest.approx(expected)
+    cluster.ray.join(cluster.hosts[3], gpus=2)
+    scale(cluster, 2, chatter | {"runtime_env": {"env_vars": {"MODEL": "bytes"}}}, scorer)
+    route, body = chat(4, model="chat", stream=False)
+    wait_until(lambda: status(cluster.url, f"/chat{route}", body) == 200)
+    wait_until(lambda: status(cluster.url, "/score", [0.0] * 4) == 200)
+    assert ask(cluster.url, "/score", [1.0] * 4) == pytest.approx(model(torch.ones(4)).item())
+    wait_for_routes(cluster, 2)
+    assert [r["weights"] for r in cluster.in_state("serving") if r["node"] == "host3"] == ["engine image"] * 2
+
+
+def test_a_lost_nodes_streams_are_resumed(cluster):
+    clients = on_every_replica(cluster)
+    cluster.hosts[2].kill()
+    assert finished(cluster, clients) == cluster.expected and cluster.prefills()

@@ -1,21 +1,35 @@
 """`warm --ray`, with real Ray and vLLM. Ray's GPUs are logical. The tests share one cluster, and use it up in order."""
 
+import http.client
+
 import pytest
 
+from tests.checkpoints import llama_tensors
 from tests.cluster import clusters
 from tests.cluster.clusters import MODEL
 from tests.command import request, status, tokens, wait_until
-from tests.migration.hosts import VLLM, chat, completion, finished, tuned, under_way, undisturbed
+from tests.migration.hosts import (
+    VLLM,
+    Client,
+    chat,
+    completion,
+    finished,
+    tuned,
+    under_way,
+    undisturbed,
+    write_byte_llama,
+)
 from tests.plugin import engines
 
 pytestmark = pytest.mark.vllm
 
+GATEWAY, OTHER_URL = {"snapserve/gateway": "true"}, "http://192.0.2.5:8000/v1"
 LOAD = [completion(240), chat(240, temperature=1, seed=7)]
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    with clusters.cluster(tmp_path_factory.mktemp("ray"), 4) as cluster:
+    with clusters.cluster(tmp_path_factory.mktemp("ray"), 5) as cluster:
         cluster.ray.join(*cluster.hosts[1:3], gpus=1)
         cluster.show_model(cluster.ray.head)
         words = ["warm", MODEL, "--name", "m", "--replicas", 2, "--ray", "auto", "--host", "0.0.0.0", "--", *VLLM]
@@ -82,7 +96,8 @@ def test_a_migrated_replica_stands_by_with_no_gpu_reserved_until_it_wakes(cluste
 
 def test_a_node_that_joins_gets_the_image_from_its_peers_and_takes_over_as_a_labelled_gateway(cluster):
     clients, new = under_way(cluster, LOAD), cluster.hosts[3]
-    cluster.ray.join(new, gpus=2, labels={"snapserve/gateway": "true"})
+    cluster.ray.join(new, gpus=2, labels=GATEWAY)
+    cluster.ray.join(cluster.hosts[4], labels=GATEWAY)
     wait_until(lambda: {image["kind"] for image in cluster.on(new).json("ls")} == {"source", "engine"}, 60)
     # The head's gateway drains.
     assert finished(cluster, clients) == cluster.expected
@@ -101,20 +116,34 @@ def test_a_gateway_drains_on_sigterm(cluster):
     assert cluster.json("scale", 2)["url"] == cluster.url and status(cluster.url, "/ready") == 200
 
 
-def test_a_node_that_ray_drains_hands_its_streams_over_with_their_kv_and_is_replaced(cluster):
-    clients = under_way(cluster, LOAD * 2)
-    assert [replica["running"] for replica in cluster.ps()] == [2, 2]
+def test_a_node_that_ray_drains_hands_every_gateways_streams_over_with_their_kv_and_is_replaced(cluster):
+    long = [completion(900)] * 2  # Or they would be left to finish.
+    clients = under_way(cluster, long) + [Client(OTHER_URL, *each) for each in long]
+    wait_until(lambda: all(each.events for each in clients) and [r["running"] for r in cluster.ps()] == [2, 2])
     cluster.let_go("scheduled *")
     cluster.drain_through_ray(cluster.hosts[1], 20)
     wait_until(lambda: "host1" not in [replica["node"] for replica in cluster.ps()], 20)
     assert "2 moved (0 of them recomputed)" in cluster.log("coordinator")
-    assert finished(cluster, clients) == cluster.expected * 2 and not cluster.prefills()
+    # Two of them have not moved.
+    first, *others = finished(cluster, clients)
+    assert others == [first] * 3 and not cluster.prefills()
     wait_until(lambda: [r["node"] for r in cluster.in_state("serving")] == ["host2", "host3"])
+
+
+def test_a_lost_gateway_loses_only_its_own_connections(cluster):
+    clients, lost = under_way(cluster, LOAD), Client(OTHER_URL, *LOAD[0])
+    wait_until(lambda: lost.events)
+    (gateway,) = cluster.processes(cluster.hosts[4], "snapserve.cluster.gateway")
+    gateway.kill()
+    assert finished(cluster, clients) == cluster.expected
+    with pytest.raises((AssertionError, OSError, http.client.HTTPException)):
+        lost.answer()
+    wait_until(lambda: not any(replica["running"] for replica in cluster.ps()), 20)
 
 
 def test_a_lost_nodes_streams_are_resumed_and_its_replica_is_replaced(cluster):
     clients = under_way(cluster, LOAD)
-    assert [replica["running"] for replica in cluster.ps()] == [1, 1]
+    wait_until(lambda: [replica["running"] for replica in cluster.ps()] == [1, 1], 5)
     cluster.let_go("scheduled *")
     cluster.hosts[2].kill()
     assert finished(cluster, clients) == cluster.expected and cluster.prefills()
@@ -122,13 +151,47 @@ def test_a_lost_nodes_streams_are_resumed_and_its_replica_is_replaced(cluster):
     assert undisturbed(cluster, [completion(model="tuned")] * 2)
 
 
-def test_scaling_down_moves_streams_and_stopping_leaves_only_the_images(cluster):
-    clients, last = under_way(cluster, LOAD), cluster.hosts[3]
+def test_scaling_down_moves_streams(cluster):
+    clients = under_way(cluster, LOAD)
     cluster.let_go("scheduled *")
     assert "1 moved (0 of them recomputed)" in cluster("scale", 1).stderr
     assert finished(cluster, clients) == cluster.expected and not cluster.prefills()
-    report = cluster.json("drain", "host3", "--deadline", "1s")
-    assert len(report["replicas"]) == 1 and not cluster.in_state("serving")
+
+
+def test_a_standbys_own_gpu_is_reserved_again_though_ray_would_give_another(cluster):
+    cluster("scale", 0)
+    source = """
+import asyncio
+from snapserve_ray.reservations import Reservations
+async def main(node, held=Reservations()):
+    found = [await held.reserve_slots(name, {"GPU": 1}, node, ["1"]) for name in ("first", "second")]
+    print(json.dumps([*found, await held.slots("first")]))
+    await held.release("first")
+asyncio.run(main(next(n["NodeID"] for n in ray.nodes() if n["NodeManagerHostname"] == "host3")))
+"""
+    assert cluster.ray.python(source) == [True, False, ["1"]]
+
+
+def test_a_rollout_serves_the_new_weights_and_an_idle_deployment_wakes_for_a_request(cluster, tmp_path):
+    before, other = cluster.json("scale", 1)["replicas"], write_byte_llama(tmp_path / "other", llama_tensors(seed=1))
+    clients = under_way(cluster, LOAD)
+    with cluster.start("warm", other, "--replace", "m", "--idle-timeout", "1s") as rollout:
+        wait_until(lambda: [replica["id"] for replica in cluster.in_state("draining")] == [before[0]["id"]])
+        assert finished(cluster, clients) == cluster.expected
+        assert "Traceback" not in rollout.communicate()[1] and rollout.returncode == 0
+    (standby,) = wait_until(lambda: cluster.in_state("standby"), 30)
+    assert undisturbed(cluster, LOAD[:1]) != cluster.expected[:1] and [r["pid"] for r in cluster.ps()] == [
+        standby["pid"]
+    ]
+
+
+def test_a_drained_node_is_left_empty_and_stopping_leaves_only_the_images(cluster):
+    last = cluster.hosts[3]
+    report = cluster.on(last).json("drain", "--deadline", "1s")
+    assert len(report["replicas"]) == 1 and not cluster.ps()
+    assert "has no node elsewhere" in cluster("drain", "elsewhere", code=4).stderr
     assert cluster.json("stop") == {"stopped": ["m"]} and cluster.json("ps") == []
-    wait_until(lambda: not [p for w in ("snapserve", "Actor", "VLLM") for p in cluster.processes(last, w)], 60)
+    wait_until(
+        lambda: not [p for w in ("snapserve.", "snapserve_", "Actor", "VLLM") for p in cluster.processes(last, w)], 60
+    )
     assert cluster.free_gpus() == 2 and not any(image["damaged"] for image in cluster.on(last).json("verify"))

@@ -1,5 +1,6 @@
 """What the engines' parent process imports once. None of it touches CUDA."""
 
+import gc
 import importlib
 import os
 
@@ -8,6 +9,7 @@ from tests.conftest import HAS_GPU
 if not HAS_GPU:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Each engine would spend seconds on compiling its logprob function.
 
+gc.disable()
 for module in (
     "entrypoints.llm",
     "v1.engine.core",
@@ -15,3 +17,5 @@ for module in (
     "model_executor.models.transformers",
 ):
     importlib.import_module(f"vllm.{module}")
+gc.freeze()
+gc.enable()

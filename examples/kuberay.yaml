@@ -1,0 +1,64 @@
+# A Ray cluster for snapserve. NOT RUN ON KUBERNETES: check it against your KubeRay version.
+#
+#   kubectl create secret generic snapserve --from-literal=token=$(openssl rand -hex 32)
+#   kubectl apply -f kuberay.yaml
+#   kubectl exec HEAD-POD -- snapserve warm MODEL --replicas 8 --ray auto --host 0.0.0.0
+#
+# Build the image with Ray 2.61 and snapserve[vllm,cuda,ray].
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: snapserve
+spec:
+  rayVersion: "2.61.0"
+  enableInTreeAutoscaling: true
+  headGroupSpec:
+    rayStartParams:
+      num-cpus: "0" # The head runs the coordinator and the gateway, and no replica.
+    template:
+      spec:
+        containers:
+          - name: ray
+            image: example.invalid/snapserve:latest
+            env: &environment
+              - { name: SNAPSERVE_HOME, value: /store/snapserve }
+              - name: SNAPSERVE_TOKEN
+                valueFrom: { secretKeyRef: { name: snapserve, key: token } }
+            ports:
+              - { name: gcs, containerPort: 6379 }
+              - { name: serve, containerPort: 8000 }
+            resources:
+              limits: { cpu: "8", memory: 32Gi }
+            volumeMounts: &mounts
+              - { name: store, mountPath: /store }
+              - { name: shared-memory, mountPath: /dev/shm }
+        volumes: &volumes
+          # On the host, so that images outlive the pod and the cluster. The container's user must be able to write there.
+          - name: store
+            hostPath: { path: /var/lib/snapserve, type: DirectoryOrCreate }
+          - name: shared-memory
+            emptyDir: { medium: Memory }
+  workerGroupSpecs:
+    - groupName: gpu
+      minReplicas: 0
+      maxReplicas: 8
+      rayStartParams: {}
+      template:
+        spec:
+          terminationGracePeriodSeconds: 60
+          containers:
+            - name: ray
+              image: example.invalid/snapserve:latest
+              env: *environment
+              resources:
+                # The agent pins a copy of each image that is served, beside the engines' own memory.
+                limits: { cpu: "16", memory: 128Gi, nvidia.com/gpu: "1" }
+              securityContext:
+                capabilities:
+                  add: [IPC_LOCK] # Lifts the memlock limit, for RDMA. It reaches only a process that runs as root.
+              lifecycle:
+                preStop:
+                  exec:
+                    command: [snapserve, drain, --deadline, 45s]
+              volumeMounts: *mounts
+          volumes: *volumes
