@@ -170,12 +170,13 @@ def shortage(cluster: Coordinator, spec: Spec) -> str | None:
 
 async def gateways_know(cluster: Coordinator, spec: Spec) -> None:
     version = now.version if (now := cluster.routes_now()) else 0
-    while any(
-        cluster.is_gateway(m) and not (m.loads and m.loads.port and m.loads.version >= version) for m in cluster.members
-    ):
+    while True:
+        gateways = [member for member in cluster.members if cluster.is_gateway(member)]
+        await asyncio.gather(*(member.look() for member in gateways), return_exceptions=True)
+        if all(member.loads and member.loads.port and member.loads.version >= version for member in gateways):
+            return
         check(cluster, spec)
-        await asyncio.gather(*(m.look() for m in cluster.members if cluster.is_gateway(m)), return_exceptions=True)
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.05)
 
 
 @contextlib.asynccontextmanager

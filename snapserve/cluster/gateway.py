@@ -88,7 +88,8 @@ class _Process:
                 self._error = str(error)
 
     def _loads(self) -> Loads:
-        loads = Loads(self._version, self._gateway.address and self._gateway.address[1], self._error)
+        address = None if self._gateway.is_draining else self._gateway.address
+        loads = Loads(self._version, address and address[1], self._error)
         for name, offered in self._offered.items():
             loads.requests[name], running = offered.report()
             loads.running |= running

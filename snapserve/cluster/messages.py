@@ -97,6 +97,7 @@ class Routes(_Tagged):
 class Loads(_Tagged):
     version: int = 0
     port: int | None = None
+    """Set while it takes new connections."""
     error: str | None = None
     requests: dict[str, int] = {}
     """By deployment, running or waiting."""

@@ -6,6 +6,7 @@ import msgspec
 
 from snapserve.cluster.members import Member
 from snapserve.cluster.messages import Offering, Route, Spec
+from snapserve.cluster.plan import State
 from snapserve.fleet.arguments import Arguments
 from snapserve.fleet.gateway import url_of
 from snapserve.fleet.messages import Lodger, ReplicaStatus, Report, Warm
@@ -47,7 +48,8 @@ def offering(cluster: "Coordinator", spec: Spec) -> Offering:
 def statuses(cluster: "Coordinator", spec: Spec) -> list[ReplicaStatus]:
     found = {lodger.status.id: lodger.status for _, lodger in cluster.lodgers(spec)}
     for errand in cluster.errands_of(spec):
-        if errand.replica not in found and not errand.is_closed:
+        # A standby that has no node yet may find none, and is then not started.
+        if errand.replica not in found and not errand.is_closed and (errand.member or errand.state is State.STARTING):
             found[errand.replica] = ReplicaStatus.of_nothing(
                 errand.replica, errand.member.node.name if errand.member else ""
             )

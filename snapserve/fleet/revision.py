@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
+from snapserve import settings
 from snapserve.errors import SnapserveError
 from snapserve.fleet import routing
 from snapserve.fleet.arenas import ArenaKey
@@ -22,6 +25,7 @@ from snapserve.snapshot.manifest import Canary
 logger = logging.getLogger("snapserve")
 
 _PLAN = "plan.json"
+_INSPECTIONS = "vllm/modelinfos"
 
 
 class Use(msgspec.Struct, frozen=True):
@@ -129,12 +133,19 @@ class Revision:
         if self.changes:
             self.changes.close()
 
+    @property
+    def _inspections(self) -> Path:
+        """What vLLM has found out about its model classes. That holds for any image, and takes it an import of itself."""
+        return settings.cache() / f"inspections-{self.recipe.facts['vLLM version']}"
+
     def _read_plan(self) -> Plan | None:
         folder = self.recipe.caches
         with self.source.store.lock("caches", str(folder)):
             try:
                 if not (folder / _PLAN).exists():
                     caches.unpack(self.source, folder, last=_PLAN)
+                if not (folder / _PLAN).exists():
+                    _copy_missing(self._inspections, folder / _INSPECTIONS)
                 return msgspec.json.decode((folder / _PLAN).read_bytes(), type=Plan)
             except SnapserveError as error:
                 logger.warning("The image's compile caches cannot be used, and are made anew: %s", error)
@@ -147,6 +158,7 @@ class Revision:
         with store.lock("caches", str(folder)):
             folder.mkdir(parents=True, exist_ok=True)
             store.write(folder / _PLAN, msgspec.json.encode(Plan(uses)))
+            _copy_missing(folder / _INSPECTIONS, self._inspections)
             for name in {use.image_name for use in uses if use.role == TARGET}:
                 caches.save(store, name, folder)
 
@@ -163,3 +175,12 @@ class Revision:
                 )
             undo.pop_all()
         return found
+
+
+def _copy_missing(source: Path, folder: Path) -> None:
+    """vLLM checks each file as it reads it, and makes anew what is wrong."""
+    with contextlib.suppress(OSError):
+        for path in source.glob("*.json"):
+            if not (folder / path.name).exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, folder / path.name)

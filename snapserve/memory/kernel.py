@@ -17,7 +17,7 @@ _DIGEST = 32
 
 def machine_code(capability: tuple[int, int]) -> bytes:
     source, architecture = SOURCE.read_bytes(), f"sm_{capability[0]}{capability[1]}"
-    cached = settings.kernel_cache() / f"xxh3-{architecture}-{blake3(source).hexdigest(8)}"
+    cached = settings.cache() / "kernels" / f"xxh3-{architecture}-{blake3(source).hexdigest(8)}"
     with contextlib.suppress(OSError):
         data = cached.read_bytes()
         if blake3(data[_DIGEST:]).digest() == data[:_DIGEST]:

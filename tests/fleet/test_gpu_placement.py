@@ -11,6 +11,7 @@ from snapserve.fleet import admission, agent, channel, gpus, messages, replica, 
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.messages import CHECKPOINTED, KEPT, Policy
 from snapserve.fleet.parents import Parents
+from snapserve.fleet.replica import Replica
 from snapserve.fleet.revision import Revision, Use, Weights
 from snapserve.memory import contexts
 from snapserve.snapshot import source
@@ -49,8 +50,8 @@ class Machine:
                 assert self.holds
                 await asyncio.sleep(0.01)
 
-            async def models(self, revision):
-                return set(revision.recipe.served_names)
+        async def refresh_models(replica):
+            replica.models = set(replica.revision.recipe.served_names)
 
         async def recall(revision):
             if revision.source.id in self.built:
@@ -74,6 +75,7 @@ class Machine:
         for name, stand_in in {"hold": lambda *_: None, "filled": nothing, "release": nothing}.items():
             patch.setattr(Arenas, name, stand_in)
         patch.setattr(Parents, "get", lambda *_: None)
+        patch.setattr(Replica, "refresh_models", refresh_models)
         patch.setattr(gpus, "models", lambda _: [])
         patch.setattr(gpus, "memory", lambda names: dict.fromkeys(names, (80 * GIB, 80 * GIB)))
         patch.setattr(contexts, "checkpoint", self.checkpoint)
