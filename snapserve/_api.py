@@ -21,7 +21,7 @@ Module = TypeVar("Module", bound="torch.nn.Module")
 
 
 def snapshot_checkpoint(model: Folder, name: str | None = None, *, store: Folder | None = None) -> Snapshot:
-    """Store a model folder, a safetensors file or a Hugging Face `id[@revision]` as an image."""
+    """Store a model folder, a file of weights or a Hugging Face `id[@revision]` as an image."""
     return source.snapshot(Store(store), os.fspath(model), name)
 
 

@@ -19,19 +19,40 @@ def cache() -> Path:
 
 
 def remotes() -> list[str]:
-    """The nodes to ask for an image that the store lacks."""
+    """The nodes and buckets to ask for an image that the store lacks."""
     return os.environ.get("SNAPSERVE_REMOTE", "").replace(",", " ").split()
+
+
+def remote_nodes() -> list[str]:
+    return [remote for remote in remotes() if "://" not in remote]
 
 
 def gpu_direct() -> bool:
     """Whether RDMA cards may write to GPU memory."""
-    return os.environ.get("SNAPSERVE_GPU_DIRECT", "").lower() in ("1", "true", "yes", "on")
+    return _is_on("SNAPSERVE_GPU_DIRECT")
+
+
+def publishes() -> bool:
+    """Whether new engine images go to the buckets among the remotes."""
+    return _is_on("SNAPSERVE_PUBLISH")
 
 
 def pinned_budget() -> int | None:
     """The most host memory the node agent may pin, if the user set it."""
-    text = os.environ.get("SNAPSERVE_PINNED_BUDGET")
+    return _size("SNAPSERVE_PINNED_BUDGET")
+
+
+def disk_budget() -> int | None:
+    return _size("SNAPSERVE_DISK_BUDGET")
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
+
+
+def _size(variable: str) -> int | None:
+    text = os.environ.get(variable)
     try:
         return parse_size(text) if text else None
     except ValueError:
-        raise InputError(f"SNAPSERVE_PINNED_BUDGET is {text!r}, which is not a size. Write it as 64GiB or 0.") from None
+        raise InputError(f"{variable} is {text!r}, which is not a size. Write it as 64GiB or 0.") from None

@@ -1,4 +1,5 @@
 import os
+import secrets
 
 import pytest
 
@@ -30,3 +31,17 @@ def device(request):
 def shared_folder(tmp_path_factory, worker_id):
     """The same for all processes of a test run."""
     return tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests import buckets
+
+    with pytest.MonkeyPatch.context() as patch, buckets.server(tmp_path_factory.mktemp("s3"), patch):
+        yield
+
+
+@pytest.fixture
+def url(s3):
+    """An empty folder in a bucket."""
+    return f"s3://models/{secrets.token_hex(4)}/images"

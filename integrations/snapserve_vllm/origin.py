@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from snapserve.errors import DamagedError, InputError, NotFoundError
+from snapserve.errors import DamagedError, NotFoundError
 from snapserve.multicast import pull, remote
 from snapserve.multicast.pull import Offer
 from snapserve.snapshot import hub, source, tensors
@@ -86,8 +86,6 @@ def of_view(image: str) -> Origin:
 def of_checkpoint(loader: StockLoader, model: ModelConfig) -> Origin:
     """The very files that vLLM's default loader would read, and their image if they have not changed since."""
     folder, files = loader.checkpoint_files(model)
-    if not all(file.suffix == ".safetensors" for file in files):
-        raise InputError("the checkpoint is not in the safetensors format")
     label = model.model + (f"@{model.revision}" if model.revision and model.revision != "main" else "")
     store, is_local = Store(), os.path.isdir(model.model)
 

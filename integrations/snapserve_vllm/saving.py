@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from snapserve.errors import InputError
+from snapserve.multicast import remote
 from snapserve.snapshot import engine
 from snapserve.snapshot.capture import Capture, describe
 from snapserve.snapshot.inventory import Inventory
@@ -70,6 +71,8 @@ def start(
                     return
                 time.sleep(0.01)
             _write(origin, settings, held.pop(), in_background=on_done is None)
+            if origin.image and on_done is None:  # Under an agent the image is not whole yet, and `warm` sends it.
+                remote.publish(origin.store, origin.image.id)
         except Exception as failure:
             error = str(failure) or repr(failure)
             logger.warning("No image was written, so the next start misses too: %s", error)

@@ -31,6 +31,8 @@ def _for_any_node(request: Warm, model: str) -> Warm:
 
 
 def warm(request: Warm, model: str, address: str | None, phases: Phases) -> Report:
+    if "://" in model:
+        raise InputError("On a cluster, fetch the image to one node first, with `snapserve pull`, and give its name.")
     home, request = settings.home(), _for_any_node(request, model)
     if address is None:
         with client.connect_or_fail(home) as connection, phases:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from snapserve.cli import terminal
+from snapserve import settings
+from snapserve.cli import terminal, transfers
 from snapserve.cli.phases import Phases
 from snapserve.cli.terminal import json_option, print_json, print_table, progress_bar, timeout_option
 from snapserve.errors import DamagedError, InputError, NotFoundError
@@ -34,7 +35,7 @@ def _store() -> "Store":
 def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json: bool, arguments: list[str]) -> None:
     """Store a model as an image.
 
-    MODEL is a folder, a .safetensors file or a Hugging Face id[@revision].
+    MODEL is a folder, a .safetensors or .bin file, or a Hugging Face id[@revision].
     """
     from snapserve.cli import launch
     from snapserve.snapshot import source
@@ -42,6 +43,7 @@ def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json
     if arguments and not engine:
         raise click.UsageError("vLLM arguments need --engine.")
     store, started = _store(), time.monotonic()
+    settings.disk_budget()
     request = launch.request(arguments, timeout, build_only=True) if engine else None
     result = source.snapshot(store, model, name, terminal.watch_snapshot)
     engine_images = []
@@ -54,6 +56,7 @@ def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json
                 f"Stored {result.name}, but it has no engine image, for the reason above. "
                 "Replicas will load from the source image."
             )
+    launch.tidy(store, result.id)
     seconds = round(time.monotonic() - started, 3)
     if as_json:
         return print_json(dataclasses.asdict(result) | {"engine_images": engine_images, "seconds": seconds})
@@ -153,33 +156,45 @@ def inspect(image: str, tensors: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("image", required=False)
+@click.option("--repair", is_flag=True, help="Fetch damaged chunks again, from the checkpoint, a node or a bucket.")
+@transfers.from_option
+@transfers.token_option
 @json_option
-def verify(image: str | None, as_json: bool) -> None:
+def verify(image: str | None, repair: bool, nodes: tuple[str, ...], token_file: Path | None, as_json: bool) -> None:
     """Check every stored byte of one image, or of all."""
+    from snapserve.multicast import trust, upkeep
     from snapserve.snapshot.image import Image
     from snapserve.snapshot.verify import damaged_names
 
     store = _store()
     names, results = store.names(), []
     good: set[bytes] = set()
-    for each in [store.resolve(image)] if image else sorted({*store.image_ids(), *(name.image for name in names)}):
+
+    def check(each: str) -> list[str]:
         try:
             with Image(store, each) as opened, progress_bar(f"Verifying {each[:12]}", opened.manifest.size) as progress:
-                damaged = damaged_names(opened, progress, good)
+                return damaged_names(opened, progress, good)
         except (DamagedError, NotFoundError):
-            damaged = ["the manifest"]
-        results.append({"id": each, "names": [n.name for n in names if n.image == each], "damaged": damaged})
+            return ["the manifest"]
+
+    for each in [store.resolve(image)] if image else sorted({*store.image_ids(), *(name.image for name in names)}):
+        found = damaged = check(each)
+        if damaged and repair:
+            holders = transfers.split_addresses(nodes) or settings.remotes()
+            upkeep.repair(store, each, holders, trust.Trust.configured(token_file))
+            damaged = check(each)
+        repaired, own = [name for name in found if name not in damaged], [n.name for n in names if n.image == each]
+        results.append({"id": each, "names": own, "damaged": damaged, "repaired": repaired})
         if not as_json:
             verdict = f"DAMAGED: {some_of(damaged, 10)}" if damaged else "ok"
-            click.echo(
-                terminal.printable(f"{each[:12]} {', '.join(n.name for n in names if n.image == each)}: {verdict}")
-            )
+            verdict += f" (repaired {some_of(repaired, 10)})" if repaired else ""
+            click.echo(terminal.printable(f"{each[:12]} {', '.join(own)}: {verdict}"))
     if as_json:
         print_json(results)
     if broken := sum(bool(result["damaged"]) for result in results):
         raise DamagedError(
             f"{count(broken, 'image')} damaged. Snapshot the model again to repair a source image. "
-            "An engine image is repaired when an engine next misses on it."
+            "An engine image is repaired when an engine next misses on it." + " Or try --repair." * (not repair)
         )
 
 
@@ -222,16 +237,22 @@ def rm(image: str, as_json: bool) -> None:
 @click.option("--dry-run", is_flag=True, help="Only say what would be freed.")
 @json_option
 def gc(dry_run: bool, as_json: bool) -> None:
-    """Delete unnamed images, and free the space that no image needs."""
-    from snapserve.snapshot.gc import collect
+    """Delete unnamed images, and free the space that no image needs, and keep to SNAPSERVE_DISK_BUDGET."""
+    from snapserve.multicast import upkeep
+    from snapserve.snapshot.gc import collect, used_bytes
 
     with progress_bar("Compacting", None) as progress:
-        result = collect(_store(), dry_run, progress)
+        result = collect(store := _store(), dry_run, progress)
+    before = used_bytes(store)
+    result.evicted = upkeep.keep_to_budget(store, dry_run)
+    result.bytes_freed += max(before - used_bytes(store), 0)
     if as_json:
         return print_json(result)
     what = f"{count(len(result.images), 'image')}, {count(result.packs_deleted, 'whole pack')}"
     what += f" and the unused parts of {count(result.packs_rewritten, 'pack')}"
     click.echo(f"{'Would free' if dry_run else 'Freed'} {format_size(result.bytes_freed)}: {what}.")
+    if result.evicted:
+        click.echo(terminal.printable(f"{'Would evict' if dry_run else 'Evicted'} {', '.join(result.evicted)}."))
 
 
 COMMANDS = (snapshot, ls, inspect, verify, export, rm, gc)

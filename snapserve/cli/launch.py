@@ -32,6 +32,7 @@ def request(
     arguments = Arguments(words, folder)
     arguments.check()
     settings.pinned_budget()
+    settings.disk_budget()
     # The gateway checks keys, so they need not stand on an engine's command line, where other users can read them.
     keys = [*api_keys, *arguments.values("api-key")] or os.environ.get("VLLM_API_KEY", "").split()
     if not all(keys):
@@ -51,7 +52,7 @@ def request(
         environment={name: value for name, value in text.items() if name != "VLLM_API_KEY"},
         folder=str(folder.absolute()),
         python=sys.executable,
-        peers=asking.peers(settings.remotes()),
+        peers=asking.peers(settings.remote_nodes()),
     )
 
 
@@ -59,7 +60,7 @@ def request(
 def source_image(store: Store, model: str, phases: Phases) -> Iterator[Image]:
     """What `model` means now. One from other hosts may still be arriving; leaving waits until it is stored."""
     is_path, found = os.path.exists(model), None
-    if settings.remotes() and not is_path:
+    if (settings.remotes() or model.startswith("s3://")) and not is_path:
         from snapserve.multicast import remote
 
         found = remote.fetch_model(store, model, phases.show_fetch)
@@ -81,6 +82,24 @@ def source_image(store: Store, model: str, phases: Phases) -> Iterator[Image]:
             pulling.cancel()
     if pulling and pulling.error:
         raise pulling.error
+
+
+def name_of(model: str) -> str:
+    if model.startswith("s3://"):
+        from snapserve.multicast import bucket
+
+        return bucket.split_model(model)[1]
+    return model.rstrip("/") or model
+
+
+def tidy(store: Store, image: str, publishes: bool = True) -> None:
+    """After an image was added: publish it if that is wanted, and keep to the disk budget."""
+    from snapserve.multicast import remote, upkeep
+
+    if publishes:
+        remote.publish(store, image)
+    if evicted := upkeep.keep_to_budget(store, spared=[image]):
+        terminal.note(terminal.printable(f"Evicted, to keep to the disk budget: {', '.join(evicted)}"))
 
 
 def only_model(store: Store) -> str:

@@ -1,6 +1,7 @@
 """The `snapserve` command, and how its errors reach the user."""
 
 import contextlib
+import errno
 import logging
 import sys
 from typing import Any
@@ -11,6 +12,7 @@ from snapserve.cli import images, migrations, replicas, transfers
 from snapserve.errors import SnapserveError
 
 INTERRUPTED = 130
+_MAKE_ROOM = "Make room with `snapserve rm` and `snapserve gc`, or set SNAPSERVE_HOME to a larger one."
 
 
 class _Commands(click.Group):
@@ -26,6 +28,8 @@ class _Commands(click.Group):
             text = str(error)
             if isinstance(error, OSError) and error.strerror:
                 text = f"{error.filename or 'Reading or writing failed'}: {error.strerror}."
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    text = f"The disk is full{f' at {error.filename}' * bool(error.filename)}. {_MAKE_ROOM}"
             click.echo(f"Error: {text}", err=True)
             sys.exit(getattr(error, "exit_code", 1))
         except KeyboardInterrupt:

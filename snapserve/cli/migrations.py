@@ -64,7 +64,7 @@ def drain(
     NODE is this host, or on a cluster any node, by its name in `ps`. `scale` brings it back into use.
     On one host, the gateway stays for the clients that are connected to it.
     """
-    peers = asking.peers(split_addresses(to) or settings.remotes(), token_file, transport)
+    peers = asking.peers(split_addresses(to) or settings.remote_nodes(), token_file, transport)
     request, connection = messages.Drain(deadline, peers, node), client.connect_to_any(settings.home())
     if node not in (None, here := socket.gethostname()) and not (connection and connection.is_cluster):
         raise NotFoundError(f"This host is {here}, and not {node}. Run `snapserve drain` on the host to be emptied.")

@@ -84,7 +84,8 @@ def warm(
 ) -> None:
     """Start vLLM replicas of a model behind one OpenAI-compatible URL.
 
-    MODEL is a folder, a file, a Hugging Face id or an image, and may be left out when the store holds one model.
+    MODEL is a folder, a file, a Hugging Face id, an image or s3://BUCKET/FOLDER/NAME.
+    It may be left out when the store holds one model.
     """
     from snapserve.cli import clusters, launch
     from snapserve.snapshot.store import Store, check_name
@@ -104,7 +105,7 @@ def warm(
     request = launch.request(arguments, timeout, api_keys, **options)
     request.unnamed, request.attached, request.migration = not (model or name), foreground, migration
     model = model or launch.only_model(store)
-    request.name = name or model.rstrip("/") or model
+    request.name = name or launch.name_of(model)
     check_name(request.name)
     phases = Phases()
     if not options["is_local"]:
@@ -120,6 +121,8 @@ def warm(
                 _print_report(
                     report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json, True
                 )
+                if image.arrival is None:
+                    launch.tidy(store, image.id)
                 while foreground and isinstance(event := connection.receive(), Event):
                     terminal.note(describe(event))
         except KeyboardInterrupt:

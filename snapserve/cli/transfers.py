@@ -43,6 +43,9 @@ def host_ranks(text: str) -> tuple[str, list[str]]:
 
 
 token_option = click.option("--token-file", type=_FILE, help="The cluster's secret. Also SNAPSERVE_TOKEN.")
+from_option = click.option(
+    "--from", "nodes", multiple=True, metavar="HOST:PORT|s3://...,...", help="By default SNAPSERVE_REMOTE."
+)
 _trust_options = options(
     token_option,
     click.option("--tls-cert", type=_FILE, help="A PEM key and certificate: use only TLS. Also SNAPSERVE_TLS_CERT."),
@@ -94,7 +97,7 @@ def node(
 
 @click.command()
 @click.argument("image")
-@click.option("--to", multiple=True, required=True, metavar="HOST:PORT,...", help="The nodes to send it to.")
+@click.option("--to", multiple=True, required=True, metavar="HOST:PORT,...|s3://...", help="Nodes, or a bucket.")
 @click.option("--ranks", "narrow", multiple=True, type=host_ranks, metavar="HOST:PORT=0,1", help="Send it only these.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and its predicted time, and send nothing.")
 @transport_option
@@ -115,7 +118,7 @@ def push(
     tls_cert: Path | None,
     as_json: bool,
 ) -> None:
-    """Send an image, with the engine images made from it, to many nodes in about the time of one copy."""
+    """Send an image, with the engine images made from it, to a bucket, or to many nodes in the time of one."""
     from snapserve.multicast import push as pushing
     from snapserve.multicast.trust import Trust
     from snapserve.snapshot.store import Store
@@ -123,6 +126,10 @@ def push(
     hosts: dict[str, list[str] | None] = dict.fromkeys(split_addresses(to))
     if not hosts or dict(narrow).keys() - hosts.keys():
         raise click.UsageError("--to needs an address, and --ranks can name only hosts that --to has.")
+    if any("://" in host for host in hosts):
+        if len(hosts) > 1 or narrow:
+            raise click.UsageError("A bucket takes a push of its own, with no other --to and no --ranks.")
+        return _upload(image, next(iter(hosts)), dry_run, as_json)
     store, trusted = Store(), Trust.configured(token_file, tls_cert)
     with pushing.prepare(store, image, hosts | dict(narrow), trusted, rack, speed) as prepared:
         facts = _plan(prepared)
@@ -146,6 +153,23 @@ def push(
         raise SnapserveError(f"{count(len(failed), 'host')} {verb}: {names}. Another push sends only what is missing.")
 
 
+def _upload(image: str, url: str, dry_run: bool, as_json: bool) -> None:
+    from snapserve.multicast import bucket, bundle, upload
+    from snapserve.snapshot.store import Store
+
+    if not bucket.is_url(url):
+        raise click.UsageError("The only kind of bucket is s3://BUCKET/FOLDER.")
+    with bundle.from_store(store := Store(), image, with_engines=True) as found, bars() as show:
+        outcome = upload.upload(store, found, bucket.Bucket(url), dry_run, show)
+    if as_json:
+        images = [{"id": entry.image, "name": entry.name} for entry in found.entries]
+        print_json({"images": images, "hosts": [dataclasses.asdict(outcome)]})
+    elif dry_run:
+        click.echo(f"{url} lacks {format_size(outcome.lacked)}.")
+    else:
+        _print_outcomes([outcome])
+
+
 def _plan(prepared: "Push") -> dict[str, Any]:
     images = [{"id": entry.image, "name": entry.name} for entry in prepared.bundle.entries]
     return {"images": images, "chains": list(prepared.plan.chains()), "predicted_seconds": prepared.plan.seconds}
@@ -153,7 +177,7 @@ def _plan(prepared: "Push") -> dict[str, Any]:
 
 @click.command()
 @click.argument("image")
-@click.option("--from", "nodes", multiple=True, metavar="HOST:PORT,...", help="By default SNAPSERVE_REMOTE.")
+@from_option
 @click.option("--ranks", "parts", type=ranks, metavar="0,1", help="Only these ranks of its engine images.")
 @transport_option
 @_trust_options
@@ -167,7 +191,8 @@ def pull(
     tls_cert: Path | None,
     as_json: bool,
 ) -> None:
-    """Fetch an image, with the engine images made from it, from a node that has it."""
+    """Fetch an image, with the engine images made from it, from a node or a bucket that has it."""
+    from snapserve.cli import launch
     from snapserve.multicast import pull as pulling
     from snapserve.multicast.trust import Trust
     from snapserve.snapshot.store import Store
@@ -177,6 +202,7 @@ def pull(
     offer = pulling.find(image, holders, Trust.configured(token_file, tls_cert))
     with bars() as show:
         outcome = pulling.pull(Store(), offer, parts, transport, show)
+    launch.tidy(Store(), offer.bundle.images[0], publishes=False)
     if as_json:
         images = [{"id": entry.image, "name": entry.name} for entry, _ in offer.bundle.narrowed(parts)]
         return print_json({"images": images, "hosts": [dataclasses.asdict(outcome)]})

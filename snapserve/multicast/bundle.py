@@ -142,22 +142,22 @@ def member_of(image: Image, name: str, origin: str | None = None) -> Member:
 
 
 def from_wire(wire: Wire, entries: list[Entry]) -> Bundle:
-    """Read the manifests, and check all that a peer could use to reach beyond the images themselves."""
     if (size := sum(entry.manifest_size for entry in entries)) > _LARGEST_MANIFESTS:
         raise InputError(
             f"Manifests of {format_size(size)} are refused; the limit is {format_size(_LARGEST_MANIFESTS)}."
         )
-    members = []
-    for entry in entries:
-        encoded = wire.read(entry.manifest_size)
-        found = manifest.decode(encoded, entry.image)
-        check_name(entry.name)
-        if found.header.kind == "engine" and entry.name != engine.name_for(found.header.key):
-            raise InputError(f"The engine image {entry.image[:12]} cannot be named {entry.name}.")
-        if found.header.bases or (entry.origin and not hub.is_hub_id(entry.origin)):
-            raise InputError(f"Image {entry.image[:12]} refers to what lies only on its own host.")
-        members.append(Member(entry, encoded, found))
-    return Bundle(members)
+    return Bundle([checked(entry, wire.read(entry.manifest_size)) for entry in entries])
+
+
+def checked(entry: Entry, encoded: bytes) -> Member:
+    """Check all that another host could use to reach beyond the image itself."""
+    found = manifest.decode(encoded, entry.image)
+    check_name(entry.name)
+    if found.header.kind == "engine" and entry.name != engine.name_for(found.header.key):
+        raise InputError(f"The engine image {entry.image[:12]} cannot be named {entry.name}.")
+    if found.header.bases or (entry.origin and not hub.is_hub_id(entry.origin)):
+        raise InputError(f"Image {entry.image[:12]} refers to what lies only on its own host.")
+    return Member(entry, encoded, found)
 
 
 def _opens(store: Store, image: str) -> bool:

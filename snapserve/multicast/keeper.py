@@ -36,6 +36,20 @@ def check_stored(
     share_out(len(stored), core_count(), work)
 
 
+class Durability:
+    """Flushes a writer now and then, so that a later fetch goes on from there."""
+
+    def __init__(self, writer: ImageWriter, total: int) -> None:
+        self._writer, self._least = writer, total // _MOST_PACKS
+        self._flushed_at, self._unflushed = time.monotonic(), 0
+
+    def note(self, size: int) -> None:
+        self._unflushed += size
+        if self._unflushed >= self._least and time.monotonic() - self._flushed_at > _DURABLE_SECONDS:
+            self._writer.flush()
+            self._flushed_at, self._unflushed = time.monotonic(), 0
+
+
 class Keeper:
     """Writes behind the relay. A chunk keeps its slot until it is on disk, so a slow disk fills the ring first."""
 
@@ -52,8 +66,7 @@ class Keeper:
 
     def run(self) -> None:
         """Until `end`. Whatever has arrived by then is durable, so a later fetch goes on from there."""
-        stock, least = self._stock, int(self._stock.table.sizes.sum()) // _MOST_PACKS
-        flushed_at, unflushed = time.monotonic(), 0
+        stock, durability = self._stock, Durability(self._writer, int(self._stock.table.sizes.sum()))
         while arrival := self._arrivals.get():
             chunk, slot = arrival
 
@@ -63,8 +76,5 @@ class Keeper:
                 stock.release(slot)
 
             self._writer.put(stock.table.digest(chunk), data := stock.bytes_in(slot, chunk), written)
-            unflushed += len(data)
-            if unflushed >= least and time.monotonic() - flushed_at > _DURABLE_SECONDS:
-                self._writer.flush()
-                flushed_at, unflushed = time.monotonic(), 0
+            durability.note(len(data))
         self._writer.flush()

@@ -1,4 +1,4 @@
-"""Fetching an image from nodes that hold it."""
+"""Fetching an image from nodes or a bucket that hold it."""
 
 import contextlib
 import secrets
@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from snapserve.errors import NotFoundError, SnapserveError
 from snapserve.memory.host import available_memory
 from snapserve.multicast import bundle, trust
+from snapserve.multicast.bucket import Bucket, is_url
 from snapserve.multicast.bundle import Bundle, Table
+from snapserve.multicast.download import Download
 from snapserve.multicast.fetch import Fetch
 from snapserve.multicast.messages import Find, Found, Route
 from snapserve.multicast.push import Outcome
@@ -28,6 +30,7 @@ class Offer:
     bundle: Bundle
     upstreams: list[list[str]]
     trusted: trust.Trust
+    bucket: Bucket | None = None
 
 
 def find(reference: str, nodes: Sequence[str], trusted: trust.Trust, with_engines: bool = True) -> Offer:
@@ -35,10 +38,13 @@ def find(reference: str, nodes: Sequence[str], trusted: trust.Trust, with_engine
     errors = []
     for number, address in enumerate(nodes):
         try:
+            if is_url(address):
+                return Offer((bucket := Bucket(address)).find(reference, with_engines), [], trusted, bucket)
             with trust.connect(address, trusted) as wire:
                 wire.send(Find(reference, with_engines))
                 found = wire.receive(Found, _FINDING_SECONDS)
-                upstreams = [[address, *found.addresses][:16], *([other] for other in nodes[number + 1 :])]
+                later = [[other] for other in nodes[number + 1 :] if not is_url(other)]
+                upstreams = [[address, *found.addresses][:16], *later]
                 return Offer(bundle.from_wire(wire, found.entries), upstreams, trusted)
         except SnapserveError as error:
             errors.append(error)
@@ -76,8 +82,12 @@ def fetched(
     """The chunks of these manifests are in the store, and leased."""
     stock = Stock(store, Table(manifests), available_memory() // 4)
     with stock.closing, ImageWriter(store) as writer:
-        fetch = Fetch(stock, secrets.token_hex(16), offer.bundle.images, offer.trusted)
-        fetch.route(Route(offer.upstreams, transport, offer.trusted.needs_tls))
+        fetch: Download | Fetch
+        if offer.bucket:
+            fetch = Download(stock, offer.bucket, offer.bundle.images)
+        else:
+            fetch = Fetch(stock, secrets.token_hex(16), offer.bundle.images, offer.trusted)
+            fetch.route(Route(offer.upstreams, transport, offer.trusted.needs_tls))
         outcome.lacked = fetch.progress().missing
 
         def report() -> None:

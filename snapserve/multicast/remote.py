@@ -1,4 +1,4 @@
-"""Asking the nodes of SNAPSERVE_REMOTE for what the store lacks."""
+"""Asking the nodes and buckets of SNAPSERVE_REMOTE for what the store lacks."""
 
 import contextlib
 import logging
@@ -9,7 +9,7 @@ import msgspec
 
 from snapserve import settings
 from snapserve.errors import NotFoundError, SnapserveError
-from snapserve.multicast import pull
+from snapserve.multicast import bucket, bundle, pull, upload
 from snapserve.multicast.pull import Offer, Pulling
 from snapserve.multicast.push import Outcome
 from snapserve.multicast.trust import Trust
@@ -41,7 +41,11 @@ def fetch_model(
     store: Store, reference: str, on_change: Callable[[Outcome], None]
 ) -> tuple[str, Pulling | None] | None:
     """The id of the source image that the nodes know by this name, and the pull if it or its engine images need one."""
-    found = offer(reference, with_engines=True)
+    if bucket.is_url(reference):
+        place, name = bucket.split_model(reference)
+        found: Offer | None = pull.find(name, [place], Trust.configured())
+    else:
+        found = offer(reference, with_engines=True)
     if found is None or found.bundle.members[0].manifest.header.kind == "engine":
         return None
     image, coming = found.bundle.images[0], arrivals.names(store)
@@ -85,3 +89,15 @@ def fetch_view(store: Store, reference: str) -> Path | None:
     files = Manifest(msgspec.structs.replace(whole.header, parts=[]), whole.chunks(None).rows)
     with pull.fetched(store, found, [files], {}, Outcome("this host")):
         return write_view(outline_of(store, found))
+
+
+def publish(store: Store, image: str) -> None:
+    """Send an image and its engine images to the buckets, if that is allowed. A failure only warns."""
+    for url in filter(bucket.is_url, settings.remotes() if settings.publishes() else ()):
+        try:
+            # In turn, so that the last rank sends the engine image that has them all.
+            with store.lock("publish", image), bundle.from_store(store, image, with_engines=True) as found:
+                sent = upload.upload(store, found, bucket.Bucket(url)).received
+            logger.info("Published %s to %s, which lacked %s.", found.entries[0].name, url, format_size(sent))
+        except (SnapserveError, OSError) as error:
+            logger.warning("Image %s was not published to %s: %s", image[:12], url, error)

@@ -1,5 +1,6 @@
 """A checkpoint on disk: its tensors, its other files, and whether it has changed."""
 
+import codecs
 import os
 import re
 import time
@@ -11,11 +12,13 @@ import msgspec
 from blake3 import blake3
 
 from snapserve.errors import InputError, NotFoundError
-from snapserve.snapshot import selection
+from snapserve.snapshot import pickles, selection
 from snapserve.snapshot.manifest import is_inside
-from snapserve.snapshot.safetensors import StoredTensor, read_header
+from snapserve.snapshot.safetensors import StoredTensor, check_count, read_header
+from snapserve.units import format_size
 
 _SAMPLES, _SAMPLE_SIZE = 16, 512
+_LARGEST_INDEX = 200_000_000
 
 
 class _Index(msgspec.Struct):
@@ -61,17 +64,20 @@ def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint
     names = [path.name] if alone else _list(folder)
     if weight_files:
         names_given = sorted(os.path.relpath(file.parent.resolve() / file.name, folder) for file in weight_files)
-        layout, chosen = _choose_given(folder, names_given)
+        chosen = _choose_given(folder, names_given)
     elif path.is_dir():
-        layout, chosen = selection.choose_weights(names, folder)
-    elif path.name.endswith((".safetensors", selection.INDEX_SUFFIX)):
-        layout, chosen = selection.choose_weights([path.name], folder)
+        chosen = selection.choose_weights(names, folder)
+    elif selection.is_weights(path.name):
+        chosen = [path.name]
     else:
         raise selection.unsupported(str(path), path.name)
-    weight_map = read_weight_map(folder / chosen[0]) if chosen[0].endswith(selection.INDEX_SUFFIX) else {}
+    layout = selection.layout_of(chosen[0])
+    weight_map = read_weight_map(folder / chosen[0]) if selection.is_index(chosen[0]) else {}
     shards = sorted(set(weight_map.values())) or chosen
     _check_complete(folder, shards, listed=bool(weight_map))
     side_files = [name for name in names if selection.is_side_file(name) and name not in shards]
+    if layout != selection.ADAPTER and "adapter_config.json" in side_files:  # Its weights are left out.
+        side_files.remove("adapter_config.json")
     used = {*chosen, *shards, *side_files}
     watched = [folder / name for name in sorted(used)]
     fingerprint = _settled_fingerprint(watched)
@@ -91,8 +97,12 @@ def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint
 
 
 def read_weight_map(index: Path) -> dict[str, str]:
+    if (size := index.stat().st_size) > _LARGEST_INDEX:
+        raise InputError(f"{index} has {format_size(size)}, and the limit is {format_size(_LARGEST_INDEX)}. Check it.")
+    text = index.read_bytes()
+    check_count(text.count(b":") - 100, index)  # Before parsing. Its metadata has a few more.
     try:
-        weight_map = msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map
+        weight_map = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_Index).weight_map
     except (ValueError, RecursionError) as error:
         raise InputError(f"{index} is not a valid index: {error}. Download or save it again.") from None
     if not weight_map:
@@ -108,29 +118,29 @@ def _list(folder: Path) -> list[str]:
     names = []
     for entry in folder.iterdir():
         if not entry.is_dir():
-            names += [entry.name] if entry.is_file() or entry.is_symlink() else []
+            names += [entry.name] if entry.is_file() or not entry.exists() else []
         elif not entry.name.startswith(".") and os.access(entry, os.R_OK | os.X_OK):
             names += [f"{entry.name}/{inner.name}" for inner in entry.iterdir() if inner.is_file()]
     return sorted(names)
 
 
-def _choose_given(folder: Path, shards: list[str]) -> tuple[str, list[str]]:
-    layout = "consolidated" if shards[0].startswith("consolidated") else "model"
-    index = folder / (layout + selection.INDEX_SUFFIX)
-    if index.exists() and set(read_weight_map(index).values()) == set(shards):
-        return layout, [index.name]
-    return layout, shards
+def _choose_given(folder: Path, shards: list[str]) -> list[str]:
+    stem = selection.layout_of(shards[0])
+    index = folder / (
+        "pytorch_model.bin.index.json" if selection.is_pickle(shards[0]) else stem + selection.INDEX_SUFFIX
+    )
+    return [index.name] if index.exists() and set(read_weight_map(index).values()) == set(shards) else shards
 
 
 def _check_complete(folder: Path, shards: list[str], listed: bool) -> None:
     expected = set(shards)
     for shard in [] if listed else shards:
         # Without an index, only the names can tell that a shard is missing.
-        if found := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", shard):
+        if found := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)", shard):
             first = 0 if (folder / f"{found[1]}00000{found[3]}").exists() else 1
             expected |= {f"{found[1]}{number:05}{found[3]}" for number in range(first, first + int(found[4]))}
     for shard in sorted(expected):
-        if not (folder / shard).is_file():
+        if not os.path.isfile(folder / shard):
             raise InputError(f"{folder / shard} is missing. Download the model again.")
         if shard not in shards:
             raise InputError(f"{shards[0]} is one shard of several. Give its folder, {folder}.")
@@ -143,7 +153,9 @@ def _read_shards(
     metadata: dict[str, str] = {}
     shadowed = []
     for shard in shards:
-        found, notes = read_header(folder / shard)
+        path = folder / shard
+        found, notes = (pickles.read_tensors(path), {}) if selection.is_pickle(shard) else read_header(path)
+        check_count(len(tensors) + len(found), folder)
         metadata |= notes
         for tensor in found:
             if weight_map.get(tensor.name, shard) != shard:

@@ -30,6 +30,8 @@ class Collection:
     packs_deleted: int = 0
     packs_rewritten: int = 0
     bytes_freed: int = 0
+    evicted: list[str] = field(default_factory=list)
+    """Names, by whoever keeps to the disk budget."""
 
 
 class _Needs:
@@ -76,6 +78,35 @@ def collect(store: Store, dry_run: bool = False, progress: Progress = no_progres
             memos.forget_outdated(store)
             _sweep_views(store)
     return result
+
+
+def used_bytes(store: Store) -> int:
+    sizes = []
+    for pack in packs.list_packs(store):
+        with contextlib.suppress(FileNotFoundError):
+            sizes.append(pack.stat().st_size)
+    return sum(sizes)
+
+
+def needed_bytes(store: Store, without: list[str]) -> int:
+    """What packs would hold if these images went, with their engine images, and nothing unused stayed."""
+    made = [image for image, header in removal.headers(store).items() if header.source in without]
+    needs = _Needs(store, [*without, *made, *_unwanted_images(store)])
+    rows = np.concatenate([np.empty(0, packs.INDEX_ROW), *map(packs.read_index, packs.list_packs(store))])
+    rows = rows[np.unique(rows["name"], return_index=True)[1]]
+    return _padded(rows[needs.among(rows["name"])])
+
+
+def _padded(rows: np.ndarray) -> int:
+    return int((-(-rows["size"].astype(np.int64) // PAGE) * PAGE).sum())
+
+
+def is_unused(store: Store, image: str) -> bool:
+    """Nothing has it or one of its engine images open, and no checkpoint is built on it."""
+    headers = removal.headers(store)
+    family = [image, *(other for other, header in headers.items() if header.source == image)]
+    is_base = any(image in header.bases for header in headers.values())
+    return not is_base and not any(_is_leased(store.images / each) for each in family)
 
 
 def _sweep_views(store: Store) -> None:
@@ -129,7 +160,7 @@ def _sweep_packs(store: Store, needs: _Needs, result: Collection, dry_run: bool,
     for number, pack in enumerate(index.packs):
         rows, size = packs.read_index(pack), pack.stat().st_size
         live = rows[needs.among(rows["name"]) & (index.find(rows["name"])[0] == number)]
-        unused = size - int((-(-live["size"].astype(np.int64) // PAGE) * PAGE).sum())
+        unused = size - _padded(live)
         if (len(live) and unused < _WORTH_REWRITING * size) or _is_leased(pack):
             continue
         if not dry_run:

@@ -52,9 +52,9 @@ class HubModel:
         """Fetch the weights in one layout and the files that go with them."""
         if not self._names:
             return self._cached()
-        _, weights = selection.choose_weights(self._names, self._repo)
+        weights = selection.choose_weights(self._names, self._repo)
         folder = self._fetch(weights + self._side_files)
-        if weights[0].endswith(selection.INDEX_SUFFIX):
+        if selection.is_index(weights[0]):
             folder = self._fetch([*weights, *set(read_weight_map(folder / weights[0]).values())], folder.name)
         return folder
 

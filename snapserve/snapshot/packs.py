@@ -33,10 +33,19 @@ def list_packs(store: Store) -> list[Path]:
 def read_index(pack: Path) -> np.ndarray:
     """A pack's rows. It has none while its index is missing or damaged."""
     try:
-        data = index_of(pack).read_bytes()
+        return decode_index(index_of(pack).read_bytes())
     except FileNotFoundError:
-        data = b""
-    if not data.startswith(_MAGIC) or blake3(data[:-_DIGEST]).digest() != data[-_DIGEST:]:
+        return decode_index(b"")
+
+
+def encode_index(rows: list[tuple[bytes, int, int]]) -> bytes:
+    body = _MAGIC + np.array(rows, INDEX_ROW).tobytes()
+    return body + blake3(body).digest()
+
+
+def decode_index(data: bytes) -> np.ndarray:
+    is_whole = data.startswith(_MAGIC) and not (len(data) - len(_MAGIC) - _DIGEST) % INDEX_ROW.itemsize
+    if not is_whole or blake3(data[:-_DIGEST]).digest() != data[-_DIGEST:]:
         return np.empty(0, INDEX_ROW)
     return np.frombuffer(data[len(_MAGIC) : -_DIGEST], INDEX_ROW)
 
@@ -51,7 +60,15 @@ class ChunkIndex:
     def __init__(self, packs: Iterable[Path], only: Digests | None = None) -> None:
         """With `only`, skip the work of sorting other chunks."""
         self.packs = list(packs)
-        tables = [read_index(pack) for pack in self.packs]
+        self._sort([read_index(pack) for pack in self.packs], only)
+
+    @classmethod
+    def of_tables(cls, tables: list[np.ndarray], only: Digests | None) -> "ChunkIndex":
+        """Of packs that lie elsewhere."""
+        (index := cls([]))._sort(tables, only)
+        return index
+
+    def _sort(self, tables: list[np.ndarray], only: Digests | None) -> None:
         rows = np.concatenate([np.empty(0, INDEX_ROW), *tables])
         pack = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
         if only is not None and len(rows) > 4 * len(only):
@@ -100,6 +117,5 @@ class NewPack:
         self._pages.close()
         os.ftruncate(self.descriptor, self.size)
         self._draft.publish(path)
-        body = _MAGIC + np.array(self._rows, INDEX_ROW).tobytes()
-        self._store.write(index_of(path), body + blake3(body).digest())
+        self._store.write(index_of(path), encode_index(self._rows))
         return path

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from snapserve.errors import InputError
 from snapserve.snapshot import dtypes
@@ -13,6 +15,8 @@ from snapserve.snapshot.manifest import Count, Tensor
 from snapserve.units import format_size
 
 LARGEST_HEADER = 100_000_000  # The format's own limit.
+MOST_TENSORS = 1_000_000
+_LONGEST_ENTRY, _MOST_DIMENSIONS = 4096, 64
 _METADATA = "__metadata__"
 
 
@@ -29,29 +33,52 @@ class StoredTensor(NamedTuple):
     file: Path
     offset: int
     size: int
+    memory: NDArray[np.uint8] | None = None
+    """Its bytes, where the file does not have them as they are."""
+
+
+def check_count(tensors: int, where: object) -> None:
+    if tensors > MOST_TENSORS:
+        raise InputError(
+            f"{where} has {tensors:,} tensors, and the limit is {MOST_TENSORS:,}. Check that it is a model."
+        )
+
+
+def check_not_a_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
 
 
 def read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
     """A file's tensors and metadata, checked against its length."""
+    check_not_a_pointer(path)
     with path.open("rb") as file:
-        length, start = os.fstat(file.fileno()).st_size, file.read(64)
-        size = int.from_bytes(start[:8], "little")
-        if start.startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+        length, size = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
         if length < 8:
             raise InputError(f"{path} is truncated ({length} bytes long). Download it again.")
+        if LARGEST_HEADER < size < length and file.read(1) == b"{":
+            limit = format_size(LARGEST_HEADER)
+            raise InputError(
+                f"{path} has a header of {format_size(size)}, and the limit is {limit}. Save it in shards."
+            )
         if size > LARGEST_HEADER:
             raise InputError(f"{path} is not a safetensors file, or its start is damaged. Download it again.")
         if 8 + size > length:
             raise InputError(f"{path} is truncated inside its header. Download it again.")
-        file.seek(8)
         text = file.read(size)
+    # Counted before parsing, which takes many times the text's memory. A tensor has four fields.
+    check_count(count := text.count(b'"data_offsets"'), path)
     try:
+        if text.count(b":") > 5 * count + MOST_TENSORS:
+            raise ValueError("most of its fields are not tensors")
         entries = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(entries.pop(_METADATA, b"null"), type=dict[str, str] | None) or {}
         tensors = [_tensor(path, name, entry, 8 + size) for name, entry in entries.items()]
         end = _end_of_data(tensors, 8 + size)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{path} has a damaged header: it is nested too deeply. Download or save it again.") from None
+    except ValueError as error:
         raise InputError(f"{path} has a damaged header: {error}. Download or save it again.") from None
     if end > length:
         raise InputError(f"{path} is truncated ({format_size(end - length)} missing). Download it again.")
@@ -61,11 +88,13 @@ def read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
 
 
 def _tensor(path: Path, name: str, text: msgspec.Raw, data_start: int) -> StoredTensor:
+    if len(text) > _LONGEST_ENTRY:
+        raise ValueError(f"the entry of tensor {name[:200]} has {len(text)} bytes, and the limit is {_LONGEST_ENTRY}")
     entry = msgspec.json.decode(text, type=_Entry)
     if entry.dtype not in dtypes.DTYPES:
         raise ValueError(f"tensor {name} has the unknown dtype {entry.dtype!r}")
     start, stop = entry.data_offsets
-    if len(entry.shape) > 64 or dtypes.bit_size(entry.dtype, entry.shape) != 8 * (stop - start):
+    if len(entry.shape) > _MOST_DIMENSIONS or dtypes.bit_size(entry.dtype, entry.shape) != 8 * (stop - start):
         raise ValueError(f"the shape of tensor {name} does not match its {stop - start} bytes")
     return StoredTensor(name, entry.dtype, entry.shape, path, data_start + start, stop - start)
 

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +74,13 @@ def known_image(store: Store, checkpoint: Checkpoint) -> Image | None:
     return _recalled(store, checkpoint.fingerprint, None)
 
 
+def is_unchanged(store: Store, path: str, image: str) -> bool:
+    """Is the checkpoint that this image was made from still there, as it was?"""
+    with contextlib.suppress(SnapserveError, OSError):
+        return memos.recall(store, read_checkpoint(Path(path)).fingerprint) == memos.Memo(image)
+    return False
+
+
 def ensure(
     store: Store, checkpoint: Checkpoint, origin: str, watch: Watch = unwatched, threads: int | None = None
 ) -> Image:
@@ -120,26 +127,28 @@ def default_name(store: Store, origin: str) -> str:
     # Offline, vLLM replaces a hub id by its folder in the cache.
     if cached := re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{12})[0-9a-f]*$", origin):
         return f"{cached[1].replace('--', '/')}@{cached[2]}"
-    parts = Path(origin.removesuffix(".safetensors")).parts
+    parts = Path("".join(c if c.isprintable() else "_" for c in origin.removesuffix(".safetensors"))).parts
     for length in range(1, len(parts)) if origin.startswith("/") else ():
-        name = "/".join(parts[-length:])
+        name = "/".join(parts[-length:]).strip()
         taken = store.lookup(name)
         if taken is None or taken.origin == origin:
             return name
-    return origin
+    return "/".join(parts).replace("//", "/") if origin.startswith("/") else origin
 
 
 def _find(model: str) -> tuple[Checkpoint, str]:
     if os.path.exists(model):
         path = Path(model)
         # A file in the hub's cache is a link whose target has no useful name.
-        return read_checkpoint(path), str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+        origin = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+        # JSON cannot carry bytes that are not text. Such an origin tells images apart, but repairs none.
+        return read_checkpoint(path), os.fsencode(origin).decode(errors="backslashreplace")
     return read_checkpoint(_hub_model(model).download()), model
 
 
 def _hub_model(model: str) -> hub.HubModel:
     if not hub.is_hub_id(model):
-        raise NotFoundError(f"{model} does not exist. Give a folder, a .safetensors file or a Hugging Face id.")
+        raise NotFoundError(f"{model} does not exist. Give a folder, a file of weights or a Hugging Face id.")
     return hub.HubModel(model)
 
 
@@ -161,7 +170,7 @@ def _recalled(store: Store, question: str, origin: str | None) -> Image | None:
 
 
 def _add(writer: ImageWriter, checkpoint: Checkpoint) -> Manifest:
-    ranges = [(tensor.file, tensor.offset, tensor.size) for tensor in checkpoint.tensors]
+    ranges = [(t.file if t.memory is None else t.memory, t.offset, t.size) for t in checkpoint.tensors]
     ranges += [(checkpoint.folder / name, 0, size) for name, size in checkpoint.files.items()]
     rows = writer.add(_chunks(ranges))
     checkpoint.check_unchanged()
@@ -176,13 +185,16 @@ def _add(writer: ImageWriter, checkpoint: Checkpoint) -> Manifest:
     return Manifest(header, rows)
 
 
-def _chunks(ranges: list[tuple[Path, int, int]]) -> Iterator[tuple[int, Read]]:
+def _chunks(ranges: Sequence[tuple[Path | NDArray[np.uint8], int, int]]) -> Iterator[tuple[int, Read]]:
     for path, start, size in ranges:
         for offset in range(0, size, CHUNK):
             yield min(CHUNK, size - offset), functools.partial(_read, path, start + offset)
 
 
-def _read(path: Path, offset: int, out: NDArray[np.uint8]) -> None:
+def _read(path: Path | NDArray[np.uint8], offset: int, out: NDArray[np.uint8]) -> None:
+    if not isinstance(path, Path):
+        out[:] = path[offset : offset + len(out)]
+        return
     # Opened per chunk, so that a thousand shards need no thousand descriptors.
     try:
         with path.open("rb") as file:

@@ -33,6 +33,22 @@ class _Format(msgspec.Struct):
     snapserve_store: int
 
 
+FORMAT = msgspec.json.encode(_Format(VERSION))
+
+
+def check_format(text: bytes, store: object) -> None:
+    try:
+        version = msgspec.json.decode(text, type=_Format).snapserve_store
+    except ValueError:
+        raise DamagedError(f"{store}/format is not a store's format file. Check that this is the store.") from None
+    if version > VERSION:
+        raise SnapserveError(f"The store {store} has format {version}, and this release reads {VERSION}. Upgrade.")
+
+
+def name_file(name: str) -> str:
+    return blake3(os.fsencode(name)).hexdigest(16)
+
+
 def check_name(name: str) -> None:
     if not name or name != name.strip() or len(name) > _LONGEST_NAME or not name.isprintable():
         raise InputError(f"{name!r} cannot be a name. Use 1 to {_LONGEST_NAME} printable characters.")
@@ -46,16 +62,8 @@ class Store:
         self.packs, self.images, self.scratch = self.root / "packs", self.root / "images", self.root / "scratch"
         self.views, self.memos, self.arrivals = self.root / "views", self.root / "memos", self.root / "arrivals"
         self._names, self._locks, self._format = self.root / "names", self.root / "locks", self.root / "format"
-        try:
-            version = msgspec.json.decode(self._format.read_bytes(), type=_Format).snapserve_store
-        except FileNotFoundError:
-            return
-        except ValueError:
-            raise DamagedError(f"{self._format} is not a store's format file. Check SNAPSERVE_HOME.") from None
-        if version > VERSION:
-            raise SnapserveError(
-                f"The store {self.root} has format {version}, and this release reads {VERSION}. Upgrade."
-            )
+        with contextlib.suppress(FileNotFoundError):
+            check_format(self._format.read_bytes(), self.root)
 
     @property
     def exists(self) -> bool:
@@ -78,7 +86,7 @@ class Store:
         for folder in folders:
             folder.mkdir(exist_ok=True)
         if not self.exists:
-            self.write(self._format, msgspec.json.encode(_Format(VERSION)))
+            self.write(self._format, FORMAT)
 
     def write(self, path: Path, data: bytes) -> None:
         """Replace a small file in one step."""
@@ -126,7 +134,7 @@ class Store:
         raise NotFoundError(f"The store {self.root} has no image {reference!r}. `snapserve ls` lists its images.")
 
     def _name_file(self, name: str) -> Path:
-        return self._names / blake3(os.fsencode(name)).hexdigest(16)
+        return self._names / name_file(name)
 
     @staticmethod
     def _read_name(path: Path) -> Name | None:

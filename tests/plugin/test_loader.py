@@ -132,12 +132,13 @@ def test_an_image_that_lacks_a_tensor_is_set_aside_for_the_source_image(store, t
         assert result.output == expected and not result.restored
 
 
-def test_a_checkpoint_that_images_cannot_hold_loads_as_usual(store, tiny, tmp_path):
+def test_a_pytorch_checkpoint_gets_the_image_that_safetensors_would(store, tiny, tmp_path):
     model = shutil.copytree(tiny[0], tmp_path / "pickled")
     (model / "model.safetensors").unlink()
     torch.save(llama_tensors(), model / "pytorch_model.bin")
     result = run(model)
-    assert result.output == tiny[1] and "not in the safetensors format" in result.said
+    assert result.output == tiny[1] and "Wrote rank0" in result.said
+    assert store.resolve("pickled") == snapserve.snapshot_checkpoint(tiny[0]).id
 
 
 def test_a_store_that_cannot_be_written_costs_only_a_warning(store, built, tmp_path):

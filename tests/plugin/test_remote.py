@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from snapserve.multicast.bucket import Bucket
 from snapserve.snapshot import arrivals
 from snapserve.snapshot.store import Store
 from tests.checkpoints import write_llama
@@ -34,15 +35,18 @@ def holder(tmp_path_factory):
 
 
 @pytest.fixture
-def empty_host(holder, tmp_path):
+def empty_host(holder, s3, tmp_path):
     command = Command(tmp_path / "store")
     command.environment |= {"SNAPSERVE_REMOTE": holder[0], "SNAPSERVE_TOKEN": TRUST.token.decode()}
     yield command
     command("stop")
 
 
-@pytest.mark.parametrize("length", [4096, 512], ids=["its engine image", "the source image on a miss"])
-def test_plain_vllm_serve_fetches(holder, empty_host, length):
+@pytest.mark.parametrize("length", [4096, 512], ids=["its engine image", "the source image on a miss, and publishes"])
+def test_plain_vllm_serve_fetches(holder, empty_host, length, url):
+    if length == 512:
+        Command(holder[2].root)("push", MODEL, "--to", bucket := url)
+        empty_host.environment |= {"SNAPSERVE_REMOTE": bucket, "SNAPSERVE_PUBLISH": "1"}
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = ["serve", MODEL, "--load-format", "snapserve", "--host=127.0.0.1", f"--port={port}", *VLLM]
@@ -70,6 +74,7 @@ def test_plain_vllm_serve_fetches(holder, empty_host, length):
             said = log.read()
             assert server.poll() is None, said[-5000:]
             assert tokens(url, MODEL, PROMPTS[0]) == holder[1]
+            wait_until(lambda: length == 4096 or len(Bucket(bucket).find(MODEL, with_engines=True).images) == 3, 60)
         finally:
             server.terminate()
     kinds = {image["kind"] for image in empty_host.json("ls")}
@@ -80,8 +85,10 @@ def test_plain_vllm_serve_fetches(holder, empty_host, length):
     empty_host("verify")
 
 
-def test_warm_takes_the_images_and_builds_nothing(holder, empty_host):
-    report = empty_host.json("warm", MODEL, *OPTIONS, "--", *VLLM)
+def test_warm_takes_the_images_from_a_bucket_and_builds_nothing(holder, empty_host, url):
+    Command(holder[2].root)("push", MODEL, "--to", url)
+    del empty_host.environment["SNAPSERVE_REMOTE"]
+    report = empty_host.json("warm", f"{url}/{MODEL}", *OPTIONS, "--", *VLLM)
     (replica,) = report["replicas"]
     assert replica["weights"] == "engine image" and "engine image" not in replica["phases"]
     assert tokens(report["url"], MODEL, PROMPTS[0]) == holder[1]

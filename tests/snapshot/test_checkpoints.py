@@ -128,7 +128,13 @@ BROKEN = {
     "link to a file that is missing": lambda f: (f / "tokenizer.json").symlink_to("nowhere"),
     "holds no weights": lambda f: leave_only(f, "config.json"),
     "is GGUF": lambda f: leave_only(f, "model.gguf"),
-    "pickled PyTorch": lambda f: leave_only(f, "pytorch_model.bin"),
+    "not a PyTorch checkpoint": lambda f: leave_only(f, "pytorch_model.bin"),
+    "is an archive. Unpack it": lambda f: leave_only(f, "model.zip"),
+    "folders in it: inner": lambda f: [(f / "inner").mkdir(), *(p.rename(f / "inner" / p.name) for p in f.glob("*.*"))],
+    "several indexes": lambda f: [
+        shutil.copy(f / INDEX, f / "model.safetensors.index.bf16.json"),
+        (f / INDEX).rename(f / "model.safetensors.index.fp16.json"),
+    ],
 }
 
 

@@ -1,0 +1,104 @@
+"""Fetching what the store lacks from a bucket, by ranged reads of its packs."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from snapserve.errors import DamagedError
+from snapserve.memory.pages import round_up
+from snapserve.multicast import keeper
+from snapserve.multicast.bucket import REQUESTS, Bucket, Places
+from snapserve.multicast.messages import Progress
+from snapserve.multicast.stock import Stock
+from snapserve.snapshot.arrivals import Board, Sender
+from snapserve.snapshot.store import Store
+from snapserve.snapshot.writer import ImageWriter
+from snapserve.units import MIB
+
+RANGE = 8 * MIB
+_Pieces = list[tuple[int, memoryview]]
+_Run = tuple[str, list[tuple[int, int]]]
+"""A pack, and chunks that follow each other in it, with their offsets."""
+
+
+class Download:
+    """It stands in for a `Fetch`."""
+
+    def __init__(self, stock: Stock, bucket: Bucket, images: list[str]) -> None:
+        self._stock, self._bucket, self._images = stock, bucket, images
+        self._on_disk = stock.on_disk()
+        self._missing, self._received = int(stock.table.sizes[~self._on_disk].sum()), 0
+
+    def progress(self) -> Progress:
+        return Progress(self._missing, self._received, self._bucket.url, "s3", [])
+
+    def announce(self, store: Store, images: Mapping[str, tuple[str, bytes]]) -> "contextlib.closing[Board]":
+        return contextlib.closing(Board(store, self._stock.table.rows["name"], images, Sender([], "", self._images)))
+
+    def run(self, writer: ImageWriter, board: Board, on_progress: Callable[[], None]) -> None:
+        """Returns when every chunk is verified and durable. On failure, those that arrived are kept."""
+        table, damaged = self._stock.table, list[int]()
+        on_progress()
+        keeper.check_stored(
+            self._stock, board, np.flatnonzero(self._on_disk).tolist(), damaged.append, threading.Event()
+        )
+        self._missing += int(table.sizes[damaged].sum())
+        durability = keeper.Durability(writer, int(table.sizes.sum()))
+        with contextlib.closing(self._read_all(sorted([*np.flatnonzero(~self._on_disk).tolist(), *damaged]))) as chunks:
+            try:
+                for chunk, data in chunks:
+                    writer.put(table.digest(chunk), data, partial(board.put, chunk))
+                    durability.note(len(data))
+                    self._missing, self._received = self._missing - len(data), self._received + len(data)
+                    on_progress()
+            finally:
+                writer.flush()
+
+    def _read_all(self, chunks: list[int]) -> Generator[tuple[int, memoryview], None, None]:
+        threads, reading = ThreadPoolExecutor(REQUESTS, "snapserve-download"), deque[Future[_Pieces]]()
+        try:
+            for run in self._runs(chunks):
+                reading.append(threads.submit(self._read, run))
+                if len(reading) > 2 * REQUESTS:
+                    yield from reading.popleft().result()
+            while reading:
+                yield from reading.popleft().result()
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def _runs(self, chunks: list[int]) -> Iterator[_Run]:
+        if not chunks:
+            return
+        bucket, table = self._bucket, self._stock.table
+        places = Places(bucket, [pack for image in self._images for pack in bucket.packs_of(image)], table.rows["name"])
+        run: _Run = ("", [])
+        end = 0
+        for chunk, pack, offset in zip(
+            chunks, *(each.tolist() for each in places.find(table.rows["name"][chunks])), strict=True
+        ):
+            if pack < 0:
+                raise DamagedError(f"{bucket.url} lacks the data of {table.owners(chunk)}. Push the image again.")
+            if run[1] and ((places.packs[pack], offset) != (run[0], end) or end - run[1][0][1] >= RANGE):
+                yield run
+                run = ("", [])
+            run, end = (places.packs[pack], run[1]), offset + round_up(int(table.sizes[chunk]))
+            run[1].append((chunk, offset))
+        yield run
+
+    def _read(self, run: _Run) -> _Pieces:
+        (pack, chunks), table = run, self._stock.table
+        start, end = chunks[0][1], chunks[-1][1] + int(table.sizes[chunks[-1][0]])
+        data = self._bucket.get_range(f"packs/{pack}.pack", start, end - start)
+        pieces = [(chunk, data[offset - start :][: table.sizes[chunk]]) for chunk, offset in chunks]
+        for chunk, piece in pieces:
+            if not self._stock.is_right(chunk, piece):
+                raise DamagedError(
+                    f"The data of {table.owners(chunk)} is damaged in {self._bucket.url}. "
+                    f"Delete packs/{pack}.index there, and push the image again."
+                )
+        return pieces
