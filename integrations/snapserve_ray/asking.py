@@ -5,7 +5,8 @@ import contextlib
 import logging
 import os
 import secrets
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import ray
@@ -20,14 +21,22 @@ from snapserve_ray import actors
 logger = logging.getLogger("ray.serve")
 
 
-def join(address: str) -> None:
+@contextlib.contextmanager
+def joined(address: str) -> Iterator[None]:
     if "://" in (os.environ.get("RAY_ADDRESS", "") if address == "auto" else address):
         raise InputError("Ray Client cannot be used. Run this on a node of the cluster, with --ray auto.")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, namespace=actors.NAMESPACE)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise SnapserveError(f"The Ray cluster at {address} cannot be joined: {cause}") from None
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there.
+    try:
+        yield
+    finally:
+        ray.shutdown()
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 async def ask(request: object, kind: type[Reply], on_event: Callable[[Event], object], repeats: bool = False) -> Reply:

@@ -45,8 +45,7 @@ def warm(request: Warm, model: str, address: str | None, phases: Phases) -> Repo
                 raise InputError("This host runs deployments that Ray does not know of. Run `snapserve stop` first.")
     from snapserve_ray import asking
 
-    asking.join(address)
-    with phases:
+    with asking.joined(address), phases:
         report = asyncio.run(asking.ask(request, Report, phases.show))
     if report.home and not is_member():
         _link(home, Path(report.home))

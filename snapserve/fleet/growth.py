@@ -57,13 +57,16 @@ class Growth:
                     raise error
             await asyncio.gather(*map(self._settled, self._started))
 
-    async def start(self, name: str, stands_by: bool = False, builds: bool = False) -> None:
-        """One new engine. One that `builds` goes ahead of the others, and then ends."""
-        errand = self._stands_by if stands_by else self._serves
+    async def start(self, name: str, stands_by: bool) -> None:
+        """One new engine of this name."""
         async with self._undone_on_failure():
-            if builds:
-                self._builder = await self._start(dataclasses.replace(errand, serves=False, leads=True), name)
-            await settled(self._builder if builds and self._builder else await self._start(errand, name))
+            await settled(await self._start(self._stands_by if stands_by else self._serves, name))
+
+    async def build(self, name: str) -> None:
+        """One engine goes ahead of all others, and ends."""
+        async with self._undone_on_failure():
+            self._builder = await self._start(dataclasses.replace(self._serves, serves=False, leads=True), name)
+            await settled(self._builder)
 
     @contextlib.asynccontextmanager
     async def _undone_on_failure(self) -> AsyncIterator[None]:

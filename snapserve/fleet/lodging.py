@@ -52,7 +52,7 @@ async def _add(deployment: Deployment, request: messages.AddEngine) -> None:
         if not revision.has_started:
             await revision.recall()
         if not revision.has_started:
-            await growth.start(request.replica, builds=True)
+            await growth.build(request.replica)
     if not request.builds:
         await growth.start(request.replica, stands_by=bool(request.depth))
     return None

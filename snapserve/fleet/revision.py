@@ -135,7 +135,7 @@ class Revision:
 
     @property
     def _inspections(self) -> Path:
-        """What vLLM has found out about its model classes. That holds for any image, and takes it an import of itself."""
+        """What vLLM has found out about its model classes. It holds for any image, and takes seconds."""
         return settings.cache() / f"inspections-{self.recipe.facts['vLLM version']}"
 
     def _read_plan(self) -> Plan | None:

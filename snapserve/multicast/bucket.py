@@ -91,7 +91,7 @@ class Bucket:
 
     def _read_name(self, file: str) -> Name | None:
         try:
-            return msgspec.json.decode(self.get(f"names/{file}", 1 << 16) or b"null", type=Name | None)  # type: ignore[no-any-return]
+            return msgspec.json.decode(self.get(f"names/{file}", 1 << 16) or b"null", type=Name | None)
         except ValueError:
             raise DamagedError(f"{self.url}/names/{file} is damaged. Push that image again.") from None
 

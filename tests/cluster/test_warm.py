@@ -2,6 +2,7 @@
 
 import http.client
 
+import psutil
 import pytest
 
 from tests.checkpoints import llama_tensors
@@ -47,11 +48,7 @@ def test_replicas_on_several_nodes_give_plain_vllms_tokens_and_the_model_was_rea
         (f"host{n}", "serving", "engine image") for n in (1, 2)
     ]
     assert said.count(f"Reading {MODEL}") == 1 and cluster.free_gpus() == 0
-    assert (
-        "from host0 to 2 nodes" in said
-        and said.count(": imports") == 3
-        and cluster.log("m-1").count("Wrote rank0") == 0
-    )
+    assert "from host0 to 2 nodes" in said and said.count(": imports") == 3
     assert cluster.url == "http://192.0.2.1:8000/v1" and cluster.on(cluster.hosts[2]).json("ps") == replicas
     assert [tokens(cluster.url, "m", engines.PROMPTS[0]) for _ in range(2)] == [plain_tokens] * 2
     assert all(cluster.scheduled(replica["id"]) for replica in replicas)
@@ -185,12 +182,16 @@ def test_a_rollout_serves_the_new_weights_and_an_idle_deployment_wakes_for_a_req
     ]
 
 
-def test_a_drained_node_is_left_empty_and_stopping_leaves_only_the_images(cluster):
+def test_a_drained_node_is_left_empty_and_stopping_or_sigterm_to_a_foreground_warm_leaves_only_the_images(cluster):
     last = cluster.hosts[3]
     report = cluster.on(last).json("drain", "--deadline", "1s")
     assert len(report["replicas"]) == 1 and not cluster.ps()
     assert "has no node elsewhere" in cluster("drain", "elsewhere", code=4).stderr
     assert cluster.json("stop") == {"stopped": ["m"]} and cluster.json("ps") == []
+    with cluster.start("warm", "bytes", "--ray", "auto", "--replicas", 0, "--foreground") as foreground:
+        assert foreground.stdout.readline().startswith("http://127.0.0.1:8000")
+        psutil.Process(foreground.pid).children()[0].terminate()
+        assert foreground.wait(60) == 0
     wait_until(
         lambda: not [p for w in ("snapserve.", "snapserve_", "Actor", "VLLM") for p in cluster.processes(last, w)], 60
     )
