@@ -36,6 +36,11 @@ def _actor(kind: type, name: str, node: str, *arguments: object, restarts: int =
     return ray.remote(kind).options(**options).remote(*arguments)
 
 
+def runtime_variables() -> dict[str, str]:
+    """Those of this process's `runtime_env`."""
+    return dict(ray.get_runtime_context().runtime_env.get("env_vars") or {})
+
+
 def _coordinator(token: bytes) -> Any:
     heads = [node["NodeID"] for node in ray.nodes() if node["Alive"] and upstream.HEAD_RESOURCE in node["Resources"]]
     return _actor(CoordinatorActor, COORDINATOR, heads[0], token, restarts=-1)
@@ -144,7 +149,11 @@ class CoordinatorActor:
 class KeeperActor:
     async def __init__(self) -> None:  # type: ignore[misc]
         from snapserve.cluster.keeper import Keeper
+        from snapserve.cluster.neighbours import carried
 
+        # It inherits them from whoever asked first, and they must not reach another application's engines.
+        for name in carried(runtime_variables()):
+            os.environ.pop(name, None)
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray numbers GPUs as the machine does.
         self._keeper = Keeper(ray.util.get_node_ip_address(), lambda request: answers(request, self._token))
         self._watching = asyncio.create_task(self._watch())

@@ -12,7 +12,7 @@ from snapserve.cluster.offered import replica_at
 from snapserve.errors import SnapserveError
 from snapserve.fleet import relay
 from snapserve.fleet.messages import LOAD_ADAPTER, Done
-from snapserve_ray import asking, calls, settings, upstream, upstream_llm
+from snapserve_ray import actors, asking, calls, settings, upstream, upstream_llm
 from snapserve_ray.reservations import slots_of
 
 LEAVING = b""
@@ -44,7 +44,9 @@ class Engine(upstream_llm.StockEngine):
         callback, group = self._config.get_or_create_callback(), ray.util.get_current_placement_group()
         await callback.run_callback("on_before_node_init")
         await callback.run_callback("on_after_node_init")
-        request, deployment = settings.request_for(self._config), asking.serve_deployment()
+        # Ray has set the first to this replica's CPUs.
+        variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")} | actors.runtime_variables()
+        request, deployment = settings.request_for(self._config, variables), asking.serve_deployment()
         assert deployment is not None
         gpus = [bundle["GPU"] for bundle in group.bundle_specs if bundle.get("GPU")]
         request.share_gpu = any(amount < 1 for amount in gpus)

@@ -2,9 +2,9 @@
 
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
-from snapserve.cluster import neighbours
 from snapserve.errors import InputError
 from snapserve.fleet import gpus
 from snapserve.fleet.arguments import Arguments, words_for
@@ -15,8 +15,8 @@ _START_SECONDS = 3600
 _SUPERSEDED = ("load_format", "model_loader_extra_config", "distributed_executor_backend", "revision", "download_dir")
 
 
-def request_for(config: Any) -> Warm:
-    """Raises if snapserve cannot serve it."""
+def request_for(config: Any, variables: Mapping[str, str] = {}) -> Warm:
+    """Raises if snapserve cannot serve it. Its engines get their node's environment, and these `variables`."""
     loading, options = config.model_loading_config, config.engine_kwargs
     model = loading.model_source or loading.model_id
     if not isinstance(model, str) or "://" in model:
@@ -33,7 +33,7 @@ def request_for(config: Any) -> Warm:
         except TypeError:
             raise InputError(f"{name} in the engine_kwargs of {config.model_id} must be plain data.") from None
     Arguments(words := words_for(settings)).check()
-    environment = neighbours.carried(os.environ) | (config.runtime_env or {}).get("env_vars", {})
+    environment = dict(variables)
     environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if config.lora_config else {}
     return Warm(
         name=config.model_id,

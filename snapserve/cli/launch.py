@@ -11,7 +11,7 @@ from typing import Any
 from snapserve import settings
 from snapserve.cli import clusters, terminal
 from snapserve.cli.phases import Phases
-from snapserve.errors import InputError, NotFoundError, SnapserveError
+from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveError
 from snapserve.fleet import asking, client, gpus
 from snapserve.fleet.arguments import Arguments
 from snapserve.fleet.messages import Restore, Warm
@@ -98,8 +98,11 @@ def tidy(store: Store, image: str, publishes: bool = True) -> None:
 
     if publishes:
         remote.publish(store, image)
-    if evicted := upkeep.keep_to_budget(store, spared=[image]):
-        terminal.note(terminal.printable(f"Evicted, to keep to the disk budget: {', '.join(evicted)}"))
+    try:
+        if evicted := upkeep.keep_to_budget(store, spared=[image]):
+            terminal.note(terminal.printable(f"Evicted, to keep to the disk budget: {', '.join(evicted)}"))
+    except DamagedError as error:  # Of another image, so what was asked for is done.
+        terminal.note(f"Warning: {error}")
 
 
 def only_model(store: Store) -> str:

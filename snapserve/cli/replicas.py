@@ -121,13 +121,14 @@ def warm(
                 _print_report(
                     report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json, True
                 )
-                if image.arrival is None:
+                if foreground and image.arrival is None:
                     launch.tidy(store, image.id)
                 while foreground and isinstance(event := connection.receive(), Event):
                     terminal.note(describe(event))
         except KeyboardInterrupt:
             if not (ready and foreground):
                 raise
+    return None if foreground else launch.tidy(store, request.image)
 
 
 def _follow(name: str) -> None:

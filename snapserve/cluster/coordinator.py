@@ -46,7 +46,7 @@ class Course:
         self.error: SnapserveError | None = None
         """For that command."""
         self.is_manual = False
-        """The plan is not followed meanwhile."""
+        """Only nodes that drain are attended to meanwhile."""
         self.demand = Demand()
         self.failures, self.retry_at = collections.Counter[bool](), {False: 0.0, True: 0.0}
         """Of replicas, and of standbys."""
@@ -241,20 +241,23 @@ class Coordinator:
 
     async def _tick(self) -> None:
         for spec in list(self.wishes.specs.values()):
-            course, engines = self.courses[spec.name], self.engines(spec)
+            course = self.courses[spec.name]
             if not course.turn.locked():
                 self._follow_load(spec, course)
-                in_use = {spec.current, *(engine.key for engine in engines)}
+                in_use = {spec.current, *(engine.key for engine in self.engines(spec))}
                 spec.revisions = {key: request for key, request in spec.revisions.items() if key in in_use}
             for step in self.steps(spec):
                 self.take(spec, step)
-        held = {
-            e.status.id for m in self.members for e in m.state.agent.lodgers if e.status.state != "standby" or _holds(e)
-        }
-        if all(member.is_known for member in self.members):
-            for replica in self.reserved - held - self.errands.keys():
-                await self.platform.release(replica)
-                self.reserved.discard(replica)
+        if self._unused_reservations() and all(member.is_known for member in self.members):
+            async with self.placing:
+                for replica in self._unused_reservations():
+                    await self.platform.release(replica)
+                    self.reserved.discard(replica)
+
+    def _unused_reservations(self) -> set[str]:
+        lodgers = [lodger for member in self.members for lodger in member.state.agent.lodgers]
+        held = {lodger.status.id for lodger in lodgers if lodger.status.state != "standby" or _holds(lodger)}
+        return self.reserved - held - self.errands.keys()
 
     def _follow_load(self, spec: Spec, course: Course) -> None:
         if spec.policy.follows_load and not spec.serve:
@@ -266,7 +269,11 @@ class Coordinator:
 
     def steps(self, spec: Spec) -> list[plan.Step]:
         course, now = self.courses[spec.name], time.monotonic()
-        steps = [] if course.is_manual else plan.steps(spec, self.engines(spec), self.draining)
+        engines, draining = self.engines(spec), self.draining
+        steps = plan.steps(spec, engines, draining)
+        if course.is_manual:
+            urgent = {engine.id for engine in engines if engine.node in draining}
+            steps = [step for step in steps if isinstance(step, plan.Remove) and step.replica in urgent]
         if spec.serve and (course.audience or (self.starting or {}).get(spec.serve)):
             # A standby would take the GPU that a replica is about to need.
             steps = [step for step in steps if isinstance(step, plan.Remove)]

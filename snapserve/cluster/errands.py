@@ -129,14 +129,13 @@ class Errand:
         cluster, member = self.cluster, self.member
         assert member is not None
         slots = member.state.tags[self.replica].slots
-        if not tag and self.replica not in cluster.reserved:
-            cluster.reserved.add(self.replica)
-            bundle = bundle_of(self.spec, self.request)
-            async with cluster.placing:
-                has_room = await cluster.platform.reserve_slots(self.replica, bundle, member.node.id, slots)
-            if not has_room:
-                cluster.stuck[self.replica] = time.monotonic()
-                raise NoRoom(f"{self.replica} cannot wake, because what it needs on {member.node.name} is taken.")
+        async with cluster.placing:
+            if not tag and self.replica not in cluster.reserved:
+                cluster.reserved.add(self.replica)
+                bundle = bundle_of(self.spec, self.request)
+                if not await cluster.platform.reserve_slots(self.replica, bundle, member.node.id, slots):
+                    cluster.stuck[self.replica] = time.monotonic()
+                    raise NoRoom(f"{self.replica} cannot wake, because what it needs on {member.node.name} is taken.")
         await member.ask(Lodge(self.key), NodeState)
         await self._add(member, tag or Tag(slots))
 
@@ -201,6 +200,6 @@ class Errand:
                 logger.warning("%s", error)
                 return []
 
-        if to:  # One after another, so that the last finds the prefix cache still to be sent.
+        if to:  # One after another, so that a failure stops the rest.
             return [report for member in gateways for report in await ask(member)]
         return [report for reports in await asyncio.gather(*map(ask, gateways)) for report in reports]

@@ -15,7 +15,7 @@ from tests.migration.hosts import ROOT
 
 def config(source="org/model", standby=0, **engine_kwargs):
     loading = SimpleNamespace(model_id="m", model_source=source, tokenizer_source=None)
-    fields = {"runtime_env": {"env_vars": {"MINE": "1"}}, "lora_config": None, "engine_kwargs": engine_kwargs}
+    fields = {"lora_config": None, "engine_kwargs": engine_kwargs}
     return SimpleNamespace(
         model_id="m", model_loading_config=loading, experimental_configs={settings.STANDBY: standby}, **fields
     )
@@ -24,8 +24,8 @@ def config(source="org/model", standby=0, **engine_kwargs):
 def test_engine_kwargs_become_vllms_options():
     options = {"enforce_eager": True, "enable_prefix_caching": False, "disable_log_stats": False, "seed": None}
     options |= {"hf_overrides": {"a": [1, "b c"]}, "cudagraph_capture_sizes": [1, 2], "load_format": "auto"}
-    request = settings.request_for(config(revision="v2", **options))
-    assert (request.model, request.environment["MINE"]) == ("org/model@v2", "1")
+    request = settings.request_for(config(revision="v2", **options), {"MINE": "1", "VLLM_API_KEY": "k"})
+    assert (request.model, request.environment) == ("org/model@v2", {"MINE": "1"})
     assert request.arguments == [
         *("--enforce-eager", "--no-enable-prefix-caching", '--hf-overrides={"a": [1, "b c"]}'),
         *("--cudagraph-capture-sizes", "1", "2"),
