@@ -124,7 +124,8 @@ async def _set_count(cluster: Coordinator, spec: Spec, replicas: int, with_stand
     try:
         while not _is_settled(cluster, spec, with_standbys):
             check(cluster, spec)
-            if (lack := shortage(cluster, spec)) and lack != said:
+            has_tried_all = all(errand.member or errand.lacks for errand in cluster.errands_of(spec))
+            if has_tried_all and (lack := shortage(cluster, spec)) and lack != said:
                 cluster.sayer(spec)(Event(f"{(said := lack)} Waiting for room, or for Ray's autoscaler."))
             await asyncio.sleep(0.02)
         await gateways_know(cluster, spec)

@@ -55,7 +55,7 @@ def test_damage_is_named_and_nothing_is_exported(snapserve, store, model, tmp_pa
     [
         (["inspect", "ghost"], 4, "has no image 'ghost'"),
         (["snapshot", "./ghost"], 4, "does not exist"),
-        (["snapshot", "/etc/passwd"], 3, "not a .safetensors file"),
+        (["snapshot", "/etc/passwd"], 3, "is of no known format"),
         (["snapshot", "x", "--name", "a\nb"], 3, "cannot be a name"),
         (["snapshot", "x", "--", "--dtype", "half"], 2, "need --engine"),
         (["warm"], 4, "holds no model"),
