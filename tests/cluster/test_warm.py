@@ -80,7 +80,11 @@ def test_killing_the_coordinator_fails_no_stream_and_its_successor_finds_every_r
 
 def test_a_migrated_replica_stands_by_with_no_gpu_reserved_until_it_wakes(cluster, tmp_path):
     requests = [*LOAD, completion(240, model=tuned(cluster, tmp_path))]
-    expected, clients = undisturbed(cluster, requests), under_way(cluster, requests)
+    expected = undisturbed(cluster, requests)
+    # The counts are up to a second old.
+    wait_until(lambda: not any(replica["running"] for replica in cluster.ps()), 20)
+    clients = under_way(cluster, requests)
+    wait_until(lambda: sum(replica["running"] for replica in cluster.ps()) == len(requests), 20)
     source = max(cluster.ps(), key=lambda replica: replica["running"])
     cluster.let_go("scheduled *")
     report = cluster.json("migrate", source["id"])
