@@ -1,5 +1,6 @@
 """Carrying KV blocks from one engine to another, in batches that fit the link."""
 
+import asyncio
 import math
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from snapserve.units import some_of
 
 _BATCH_SECONDS, _MEASURING_SECONDS = 0.2, 1
 _SHARE_OVER_DRAFT = 1 / 4
+_REST = 1.5  # After a batch on this host, for so many times as long as it took.
 
 
 def most_blocks(engine: Description, room: int = MOST_ON_HOST) -> int:
@@ -48,6 +50,8 @@ class Courier:
         self.bytes_moved = 0
         self.rate: float | None = None
         """Set once a batch has been long enough to tell."""
+        self.is_urgent = False
+        """Streams stand still until it is done."""
         self._rates = deque[float](maxlen=3)
         self._batch = 1 if destination.is_remote else self.most
 
@@ -94,7 +98,15 @@ class Courier:
             self.bytes_moved += size
             if size == len(keys) * self.block_size:
                 self._learn(len(keys), time.monotonic() - started)
+            await self._rest(time.monotonic() - started, until)
         return landed
+
+    async def _rest(self, busy: float, until: float) -> None:
+        """On one host no link sets the pace, and at full speed the copy would take a tenth of the GPU's time."""
+        if self.owed and self.rate and not (self.is_urgent or self.destination.is_remote):
+            rested = (1 + _REST) * len(self.owed) * self.block_size / self.rate
+            if 2 * rested < until - time.monotonic():
+                await asyncio.sleep(_REST * min(busy, _BATCH_SECONDS))
 
     def _next(self, whole: float) -> Keys:
         """With so many whole blocks. Those that have a draft take little room, and little time."""
@@ -117,9 +129,10 @@ class Courier:
             return await self._send(debts, waits)
 
     def _learn(self, blocks: int, seconds: float) -> None:
-        # A short batch shows the link's delay, and not its rate.
-        if seconds > _BATCH_SECONDS / 2 or blocks >= self._most_on_host:
-            self._rates.append(blocks * self.block_size / seconds)
+        # A short batch shows the link's delay, and so only a rate that the link has at least.
+        rate = blocks * self.block_size / seconds
+        if seconds > _BATCH_SECONDS / 2 or blocks >= self._most_on_host or rate > (self.rate or math.inf):
+            self._rates.append(rate)
             self.rate = max(self._rates)
             self._batch = min(max(int(self.rate * _BATCH_SECONDS / self.block_size), 1), self.most)
         elif blocks == self._batch:

@@ -187,6 +187,7 @@ class Migration:
 
     async def _hold(self) -> None:
         courier = self._courier
+        courier.is_urgent = True
         for move in self._moves:
             move.stream.hold()
         # The source answers between two steps, and the next is under way. Both still reach the clients.
@@ -267,6 +268,7 @@ class Migration:
 
     async def _warm(self) -> None:
         courier = self._courier
+        courier.is_urgent = False
         if courier.obstacle:
             return
         keys: Keys = await courier.source.ask(messages.Hottest(), Keys)
