@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import json
 import os
 import random
@@ -92,5 +91,6 @@ async def tokens_after(times: Times, since: float, tokens: int) -> None:
         await asyncio.sleep(0.01)
 
 
-def gaps(times: Times, start: float, end: float) -> list[float]:
-    return [after - before for each in times for before, after in itertools.pairwise(each) if start < before < end]
+def gaps(times: Times, start: float, end: float, tokens: int = 1) -> list[float]:
+    pairs = (pair for each in times for pair in zip(each, each[tokens:], strict=False))
+    return [after - before for before, after in pairs if start < before < end]

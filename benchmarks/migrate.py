@@ -79,6 +79,7 @@ class Bench:
         figures = {
             "usual gap, ms": 1000 * usual,
             "pause, ms": 1000 * (max(gaps(times, started, calm_again)) - usual),
+            "over three gaps, ms": 1000 * (max(gaps(times, started, calm_again, 3)) - 3 * usual),
             "longest before the handover, ms": 1000 * (max(gaps(times, started, holding)) - usual),
         }
         if way not in (STOP_AND_COPY, RECOMPUTE):

@@ -26,6 +26,7 @@ _LONGEST_HOLD = 5  # Streams stand still meanwhile, so a destination that is slo
 _SHORTEST_HOLD = 1  # What has been copied is worth going a little past the deadline for.
 _LAST_COPY_SECONDS = 0.5
 _SOURCE_PAUSE_SECONDS = 0.25  # Longer than most handovers. After one that fails, the source goes on by itself.
+_ORDER_SECONDS = 0.005  # Until an order has reached the destination.
 _RELEASE_SECONDS = 90
 
 
@@ -204,6 +205,9 @@ class Migration:
         async with _meanwhile(self._pass_on()):
             blocks = await self._survey(is_last=True)
         self._held_at = time.monotonic()
+        # Sent now, the last step would slow the last copy, and leave the clients one long gap in place of two short.
+        for move in self._moves:
+            move.stream.withhold()
         await self._pass_on()
         return blocks
 
@@ -245,7 +249,11 @@ class Migration:
         for move in self._moves:
             if move.owner.has_ended or not move.stream.transcript.is_movable:
                 move.stream.drop_shadow()
-        self._recomputed = await self._offer(self._landed, is_rehearsal=False)
+        async with _meanwhile(self._offer(self._landed, is_rehearsal=False)) as adopting:
+            await asyncio.wait([adopting], timeout=_ORDER_SECONDS)
+            for move in self._moves:
+                move.stream.speak()
+        self._recomputed = adopting.result()
 
     async def _offer(self, landed: Keys, is_rehearsal: bool) -> dict[str, int]:
         order = messages.Adopt({move.shadow.name: move.news() for move in self._moves}, landed, is_rehearsal)

@@ -89,6 +89,7 @@ class Stream:
         self._model, self._most_tokens = model, generation.max_completion_tokens or generation.max_tokens or math.inf
         self._failed_at: dict[Place, float] = {}
         self._limits: dict[str, int] | None = None
+        self._withheld: list[Outgoing] | None = None
         self._advanced = asyncio.Event()
         self._began_at: float | None = None
         self._out: asyncio.Queue[Outgoing | None] = asyncio.Queue()
@@ -145,7 +146,9 @@ class Stream:
 
     def advance(self, attempt: Attempt) -> None:
         for frame in self.transcript.advance(attempt, attempt is self.owner, self._limits):
-            self._out.put_nowait(frame)
+            (self._out.put_nowait if self._withheld is None else self._withheld.append)(frame)
+            if isinstance(frame, End):
+                self.speak()
         self._advanced.set()
         if self._began_at is None and self.has_begun:
             self._began_at = time.monotonic()
@@ -171,6 +174,15 @@ class Stream:
         """From now on the journal stands still, and the owner's events wait."""
         self._limits = {}
 
+    def withhold(self) -> None:
+        """The journal may grow, but the client hears of it only once it is to `speak`, or the shadow has gone."""
+        self._withheld = self._withheld or []
+
+    def speak(self) -> None:
+        frames, self._withheld = self._withheld or [], None
+        for frame in frames:
+            self._out.put_nowait(frame)
+
     async def go_on_to(self, outputs: dict[str, int]) -> None:
         """While it is held, pass on the owner's steps until each sequence has so many tokens."""
         if self._limits is not None:
@@ -185,6 +197,7 @@ class Stream:
     def drop_shadow(self) -> None:
         shadow, self.shadow, self._limits = self.shadow, None, None
         self._advanced.set()
+        self.speak()
         if shadow:
             shadow.close()
         if self.owner:
@@ -194,6 +207,7 @@ class Stream:
         """The shadow has adopted the request, and becomes its owner."""
         assert self.shadow is not None
         shadow, self.shadow, self._limits = self.shadow, None, None
+        self.speak()
         self._disown()
         self._own(shadow)
         self.moves += 1

@@ -210,10 +210,10 @@ class TestFollowingTheLoad:
             assert sorted(one.result() for one in asked) == [200, 429]
         wait_until(lambda: {standby["pid"] for standby in in_state(fleet.snapserve, "standby")} == pids)
         assert tokens(fleet.url, "m", PROMPT) == built.tokens["old"]
-        policy = ["--standby", 0, "--idle-timeout", "1h", "--max-queue", 99]
-        fleet.snapserve("warm", "old", "--name", "m", *policy, *OPTIONS, "--", *VLLM)
 
     def test_a_rollout_with_no_spare_fails_no_request_and_keeps_no_old_cache(self, fleet, built):
+        policy = ["--standby", 0, "--max-replicas", 2, "--idle-timeout", "1h", "--max-queue", 99]
+        fleet.snapserve("warm", "old", "--name", "m", *policy, *OPTIONS, "--", *VLLM)
         pids = {replica["pid"] for replica in fleet.snapserve.json("scale", 2)["replicas"]}
         with stream(fleet.url) as response:
             whole = tokens_of(response)
