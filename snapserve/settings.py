@@ -1,6 +1,7 @@
 """Settings that come from the environment."""
 
 import os
+import socket
 from pathlib import Path
 
 from snapserve.errors import InputError
@@ -12,6 +13,11 @@ def home() -> Path:
     if folder := os.environ.get("SNAPSERVE_HOME"):
         return Path(folder).expanduser().absolute()
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "snapserve"
+
+
+def run_folder(home: Path) -> Path:
+    """One for each host, because hosts may share a store."""
+    return home / "run" / socket.gethostname()
 
 
 def cache() -> Path:

@@ -10,6 +10,7 @@ import urllib.error
 import urllib.request
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 
 class Command:
@@ -30,6 +31,13 @@ class Command:
         assert "Traceback" not in err
         return subprocess.CompletedProcess(words, code, out, err)
 
+    def confined(self, setup):
+        """The same command as a user without rights, after root has run `setup` in a mount namespace of its own."""
+        script = f'set -e; {setup}; exec unshare --map-user=1000 --map-group=1000 "$@"'
+        other = Command(self.home, ["unshare", "--mount", "--map-root-user", "bash", "-c", script, "_", *self.program])
+        other.environment = dict(self.environment)
+        return other
+
     def _log_tails(self):
         return "".join(f"\n{log.name}:\n{log.read_text()[-3000:]}" for log in self.home.glob("run/*/logs/*.log"))
 
@@ -44,6 +52,13 @@ class Command:
                 mine = process.environ().get("SNAPSERVE_HOME") == str(self.home) and process.pid != os.getpid()
                 found += [process] if mine and process.status() != psutil.STATUS_ZOMBIE else []
         return found
+
+
+def write_release(folder, version):
+    """First on the path, this folder makes vLLM seem to be of that release."""
+    (record := folder / f"vllm-{version}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+    return folder
 
 
 def request(url, route, body=None, key=None, headers=None):
@@ -72,6 +87,21 @@ def status(url, route, body=None, key=None):
 def tokens(url, model, prompt, key=None):
     body = {"model": model, "prompt": prompt, "max_tokens": 12, "temperature": 0, "return_token_ids": True}
     return ask(url, "/v1/completions", body | {"ignore_eos": True}, key)["choices"][0]["token_ids"]
+
+
+def samples(page):
+    """Our own metrics, by name and label values."""
+    found = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
+    return {
+        (sample.name.removeprefix("snapserve_"), *dict(sorted(sample.labels.items())).values()): sample.value
+        for sample in found
+        if sample.name.startswith("snapserve_")
+    }
+
+
+def metrics(url):
+    with request(url, "/metrics") as page:
+        return samples(page.read().decode())
 
 
 def wait_until(condition, seconds=300):

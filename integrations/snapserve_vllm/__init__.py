@@ -10,13 +10,24 @@ def register() -> None:
     """vLLM calls this in each of its processes, and may call it twice."""
     global _registered
     if not _registered:
-        from snapserve.fleet.messages import MIGRATION_VARIABLE
-        from snapserve_vllm import command_line, loader, upstream
+        from snapserve.fleet import conditions
 
-        upstream.register(loader.SnapserveLoader, "snapserve_vllm.worker", "SleepBackend")
-        command_line.redirect(sys.argv)
-        if os.environ.get(MIGRATION_VARIABLE):
-            from snapserve_vllm import blocks, upstream_scheduler
+        if (finding := conditions.vllm()).state == conditions.OK:
+            _register_all()
+        else:
+            from snapserve_vllm import upstream_unsupported
 
-            upstream_scheduler.add_core_method(blocks.obey)
+            upstream_unsupported.register(finding.text)
         _registered = True
+
+
+def _register_all() -> None:
+    from snapserve.fleet.messages import MIGRATION_VARIABLE
+    from snapserve_vllm import command_line, loader, upstream
+
+    upstream.register(loader.SnapserveLoader, "snapserve_vllm.worker", "SleepBackend")
+    command_line.redirect(sys.argv)
+    if os.environ.get(MIGRATION_VARIABLE):
+        from snapserve_vllm import blocks, upstream_scheduler
+
+        upstream_scheduler.add_core_method(blocks.obey)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from snapserve import settings
+from snapserve import metrics, settings
 from snapserve.errors import DamagedError, InputError, SnapserveError
 from snapserve.fleet import messages
 from snapserve.multicast import remote
@@ -109,6 +109,8 @@ class _Load:
             self._origin.close()
             name = engine.name_for(image.header.key)
             logger.info("Restored and verified %s of %s in %.2f s.", self._part, name, time.perf_counter() - started)
+            if not self._link:
+                metrics.LOAD_SECONDS.add(time.perf_counter() - started, "", "plugin", "weights")
             self._report(image.id, None, name, saving=False)
             return model
         # Never the half-restored model: free all of it, and build a new one.
@@ -193,7 +195,8 @@ class _Load:
             else:
                 if self._link:
                     self._link.tell(messages.DropArena)
-                storages = tensors.load_apart(image, part, self._device)
+                tier, storages = image.tier, tensors.load_apart(image, part, self._device)
+                metrics.LOADED_BYTES.add(part.size, tier)
             restore.install(model, part, storages)
             with restore.NoWrites(part, storages):
                 self._loader.finish_restored(model, self._model_config, self._device)

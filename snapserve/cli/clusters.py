@@ -54,7 +54,7 @@ def warm(request: Warm, model: str, address: str | None, phases: Phases) -> Repo
 
 def _link(home: Path, theirs: Path) -> None:
     """The node was started with another SNAPSERVE_HOME than this command."""
-    path, target = (channel.run_folder(each) / f"{channel.CLUSTER}.sock" for each in (home, theirs))
+    path, target = (settings.run_folder(each) / f"{channel.CLUSTER}.sock" for each in (home, theirs))
     if os.path.realpath(path.parent) != os.path.realpath(target.parent):
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         path.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from snapserve import settings
 from snapserve.cli import clusters, terminal
 from snapserve.cli.phases import Phases
 from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveError
-from snapserve.fleet import asking, client, gpus
+from snapserve.fleet import asking, client, conditions, gpus
 from snapserve.fleet.arguments import Arguments
-from snapserve.fleet.messages import Restore, Warm
+from snapserve.fleet.messages import Policy, Restore, Warm
 from snapserve.snapshot import arrivals, removal, source
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
@@ -33,6 +34,8 @@ def request(
     arguments.check()
     settings.pinned_budget()
     settings.disk_budget()
+    if is_local:
+        _check_host(arguments.ranks, options.get("replicas"), options.get("policy") or Policy())
     # The gateway checks keys, so they need not stand on an engine's command line, where other users can read them.
     keys = [*api_keys, *arguments.values("api-key")] or os.environ.get("VLLM_API_KEY", "").split()
     if not all(keys):
@@ -54,6 +57,15 @@ def request(
         python=sys.executable,
         peers=asking.peers(settings.remote_nodes()),
     )
+
+
+def _check_host(ranks: int, replicas: int | None, policy: Policy) -> None:
+    (store := Store()).check_writable()
+    findings = conditions.for_replicas(ranks, max((replicas or 1) + (policy.standby or 0), policy.max_replicas or 0))
+    with tempfile.TemporaryFile(dir=store.nearest_folder) as file:
+        findings.append(conditions.direct_reads(file.fileno()))
+    for warning in conditions.enforce(findings):
+        terminal.note(f"Warning: {warning}")
 
 
 @contextlib.contextmanager

@@ -1,18 +1,17 @@
 """The `snapserve` command, and how its errors reach the user."""
 
 import contextlib
-import errno
 import logging
 import sys
 from typing import Any
 
 import click
 
-from snapserve.cli import images, migrations, replicas, transfers
-from snapserve.errors import SnapserveError
+from snapserve.cli import hosts, images, migrations, replicas, transfers
+from snapserve.errors import SnapserveError, explained
+from snapserve.memory.limits import allow_more_open_files
 
 INTERRUPTED = 130
-_MAKE_ROOM = "Make room with `snapserve rm` and `snapserve gc`, or set SNAPSERVE_HOME to a larger one."
 
 
 class _Commands(click.Group):
@@ -25,12 +24,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (SnapserveError, OSError) as error:
-            text = str(error)
-            if isinstance(error, OSError) and error.strerror:
-                text = f"{error.filename or 'Reading or writing failed'}: {error.strerror}."
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    text = f"The disk is full{f' at {error.filename}' * bool(error.filename)}. {_MAKE_ROOM}"
-            click.echo(f"Error: {text}", err=True)
+            click.echo(f"Error: {explained(error)}", err=True)
             sys.exit(getattr(error, "exit_code", 1))
         except KeyboardInterrupt:
             with contextlib.suppress(OSError):
@@ -50,9 +44,10 @@ def commands() -> None:
     4 not found, 5 damaged data, 130 interrupted.
     """
     logging.basicConfig(format="Warning: %(message)s")
+    allow_more_open_files()
 
 
-for command in (*replicas.COMMANDS, *migrations.COMMANDS, *images.COMMANDS, *transfers.COMMANDS):
+for command in (*replicas.COMMANDS, *migrations.COMMANDS, *images.COMMANDS, *transfers.COMMANDS, *hosts.COMMANDS):
     commands.add_command(command)
 
 

@@ -17,6 +17,7 @@ from snapserve.fleet import channel
 from snapserve.fleet.gateway import Gateway
 from snapserve.fleet.messages import Drained
 from snapserve.fleet.server import Link, Server, listening
+from snapserve.memory.limits import allow_more_open_files
 
 logger = logging.getLogger("snapserve")
 
@@ -100,5 +101,7 @@ class _Process:
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    os.environ["SNAPSERVE_HOME"] = sys.argv[1]
+    allow_more_open_files()
     gc.freeze()  # Or each full collection would stall every stream while it walks the modules.
     asyncio.run(_Process().run(Path(sys.argv[1])))

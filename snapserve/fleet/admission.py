@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 
+from snapserve import metrics
 from snapserve.errors import DamagedError, SnapserveError
 from snapserve.fleet.canary import Prober
 from snapserve.fleet.ledger import Placement
@@ -22,6 +23,7 @@ async def canary_failure(canary: Canary, replica: str, prober: Prober) -> str | 
     logger.info("The canary of %s is off by %.3g of %.3g.", replica, deviation, tolerance)
     if deviation <= tolerance:
         return None
+    metrics.FAILURES.add(1, "canary")
     return f"failed its canary (off by {deviation:.3g}, where {tolerance:.3g} is allowed)"
 
 

@@ -18,7 +18,7 @@ from snapserve.fleet.recipe import Recipe
 from snapserve.fleet.replica import Host, Replica
 from snapserve.fleet.revision import Revision
 from snapserve.fleet.roster import Roster
-from snapserve.memory.host import available_memory
+from snapserve.memory.limits import available_memory
 from snapserve.snapshot import source
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
@@ -54,7 +54,8 @@ class Agent:
 
     def report(self, deployment: Deployment | None = None) -> Report:
         if deployment is None:
-            return Report(self.gateway.url, None, [replica.status() for replica in self.replicas])
+            names = [each.name for each in self.deployments]
+            return Report(self.gateway.url, None, [replica.status() for replica in self.replicas], deployments=names)
         revision = deployment.revision
         return Report(
             url=self.gateway.url,

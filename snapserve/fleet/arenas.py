@@ -9,9 +9,9 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from snapserve import settings
+from snapserve import metrics, settings
 from snapserve.errors import NotFoundError, SnapserveError
-from snapserve.fleet.pinned import PinnedCopies
+from snapserve.fleet.pinned import PINNED, PinnedCopies
 from snapserve.memory.device import Arena, Device
 from snapserve.memory.host import HOST
 from snapserve.snapshot.image import Image
@@ -78,6 +78,7 @@ class Arenas:
                 raise NotFoundError(f"Image {image.id[:12]} has no part {key.part}.")
             offsets, size = part.layout()
             gpu, started = _gpu(key.gpu) if key.gpu else None, time.perf_counter()
+            tier = image.tier
             direct = _read_directly(image, part, gpu) if gpu and settings.gpu_direct() else None
             device: Device = gpu or HOST
             arena = undo.enter_context(contextlib.closing(direct or device.create_arena(size)))
@@ -89,6 +90,8 @@ class Arenas:
             took = time.perf_counter() - started
             what = f"{key.part} of {key.image[:12]} ({format_size(size)}) on {key.gpu or 'the host'}"
             logger.info("Filled and verified %s from %s in %.2f s.", what, route, took)
+            tier = "gpudirect" if direct else "pinned" if route == PINNED else tier
+            metrics.LOADED_BYTES.add(size, tier, home=self._store.root)
             undo.pop_all()
             return Filled(arena, size, image)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snapserve.errors import InputError
+from snapserve.fleet.conditions import more_memory
 from snapserve.units import GIB, MIB, format_size
 
 _SHORT = {"-tp": "tensor-parallel-size", "-pp": "pipeline-parallel-size", "-dp": "data-parallel-size"}
@@ -166,7 +167,7 @@ def fit_cpu(
     if room < (given.size("kv-cache-memory-bytes") or least):
         raise InputError(
             f"This host has {format_size(memory)} free, too little for {format_size(width * elements)} of weights and "
-            f"{engines} engines. Ask for fewer replicas, or a lower --max-model-len after the `--`."
+            f"{engines} engines. {more_memory()} A lower --max-model-len, after the `--`, takes less too."
         )
     return {
         "dtype": dtype,

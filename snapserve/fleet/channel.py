@@ -13,6 +13,7 @@ import msgspec
 
 from snapserve.errors import SnapserveError
 from snapserve.fleet.messages import Message
+from snapserve.settings import run_folder
 
 _LENGTH = struct.Struct("<I")
 _LONGEST = 16 << 20
@@ -20,9 +21,22 @@ AGENT, CLUSTER, GATEWAY = "agent", "cluster", "gateway"
 """Those that listen on a socket in the run folder."""
 
 
-def run_folder(home: Path) -> Path:
-    """One for each host, because hosts may share a store."""
-    return home / "run" / socket.gethostname()
+def check_own(home: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if run_folder(home).stat().st_uid != os.getuid():
+            raise foreign(home)
+
+
+def foreign(home: Path) -> SnapserveError:
+    return SnapserveError(f"The node agent of {home} belongs to another user. Set SNAPSERVE_HOME to your own folder.")
+
+
+def make_run_folder(home: Path) -> None:
+    """Only its owner may enter, because the logs can hold prompts."""
+    run_folder(home).mkdir(parents=True, exist_ok=True, mode=0o700)
+    check_own(home)
+    run_folder(home).chmod(0o700)
+    (run_folder(home) / "logs").mkdir(exist_ok=True)
 
 
 def log_file(home: Path, replica: str) -> Path:

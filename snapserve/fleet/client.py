@@ -73,11 +73,13 @@ def connect(home: Path, role: str = channel.AGENT) -> Connection | None:
     except (FileNotFoundError, ConnectionRefusedError):
         connection.close()
         return None
-    if channel.peer(connection)[1] != os.getuid():
+    except PermissionError:
+        is_own = False
+    else:
+        is_own = channel.peer(connection)[1] == os.getuid()
+    if not is_own:
         connection.close()
-        raise SnapserveError(
-            f"The node agent of {home} belongs to another user. Set SNAPSERVE_HOME to your own folder."
-        )
+        raise channel.foreign(home)
     return Connection(connection, home, role == channel.CLUSTER)
 
 
@@ -107,8 +109,7 @@ def connect_or_start(home: Path, detaches: bool = True) -> Connection:
 
 
 def _start(home: Path, log: Path, detaches: bool) -> subprocess.Popen[bytes]:
-    channel.run_folder(home).mkdir(parents=True, exist_ok=True, mode=0o700)
-    log.parent.mkdir(exist_ok=True)
+    channel.make_run_folder(home)
     # Each request names the GPUs it may use, so the agent must see them all.
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     with log.open("ab") as output:

@@ -11,13 +11,17 @@ import socket
 import sys
 from pathlib import Path
 
+from snapserve import settings
 from snapserve.errors import SnapserveError
-from snapserve.fleet import channel, hosting, lodging, messages, operations
+from snapserve.fleet import channel, hosting, lodging, logs, messages, operations
 from snapserve.fleet.agent import Agent
 from snapserve.fleet.messages import Done, FromWorker, ListReplicas, Message, Scale, Stop, Warm
 from snapserve.fleet.server import FIRST_REQUEST_SECONDS, Link, Server, listening
+from snapserve.memory.limits import allow_more_open_files
 from snapserve.migration.messages import Seek, Visit
 from snapserve.snapshot.store import Store
+
+_ROTATION_SECONDS = 60
 
 
 class Daemon:
@@ -32,6 +36,7 @@ class Daemon:
             loop.add_signal_handler(number, self._exit.set)
         loop.call_later(FIRST_REQUEST_SECONDS, self._exit_if_idle)
         tasks = [asyncio.create_task(self._server.accept(listener)), asyncio.create_task(self._agent.keep_pool())]
+        tasks.append(asyncio.create_task(self._keep_logs_short()))
         await asyncio.wait([*tasks, asyncio.create_task(self._exit.wait())], return_when=asyncio.FIRST_COMPLETED)
         # Workers and guests are still answered meanwhile. A second signal cuts it short.
         self._exit.clear()
@@ -42,6 +47,11 @@ class Daemon:
         await self._agent.stop(Stop(name=None))
         if self._server.clients:
             await asyncio.wait(self._server.clients, timeout=5)
+
+    async def _keep_logs_short(self) -> None:
+        while True:
+            await asyncio.sleep(_ROTATION_SECONDS)
+            await asyncio.to_thread(logs.rotate, self._agent.store.root)
 
     def _exit_if_idle(self) -> None:
         if not self._server.clients and not self._agent.deployments:
@@ -119,7 +129,10 @@ def _spare_the_collector() -> None:
 def main(home: Path) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     os.chdir("/")
-    with (channel.run_folder(home) / "agent.lock").open("w") as lock:
+    os.environ["SNAPSERVE_HOME"] = str(home)
+    allow_more_open_files()
+    channel.make_run_folder(home)
+    with (settings.run_folder(home) / "agent.lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

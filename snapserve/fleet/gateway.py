@@ -10,11 +10,13 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
+from snapserve import metrics, settings
 from snapserve.errors import InputError
-from snapserve.fleet import line, naming, relay, routing
+from snapserve.fleet import conditions, exposition, line, naming, relay, routing
 from snapserve.fleet.messages import LOAD_ADAPTER, UNLOAD_ADAPTER
 from snapserve.fleet.places import Place, Service
 from snapserve.fleet.stream import Stream
+from snapserve.memory import limits
 from snapserve.migration.messages import Body, Head
 from snapserve.units import MIB
 
@@ -84,6 +86,7 @@ class Gateway:
         try:
             if request.path in ("/health", "/ready") or (request.path == "/ping" and not self._serving()):
                 return self._readiness(request)
+            self._check_room()
             if request.path == "/metrics":
                 return await self._metrics()
             allowed = self._allowed(request)
@@ -104,6 +107,15 @@ class Gateway:
             return refusal.response
         finally:
             self.requests -= 1
+
+    def _check_room(self) -> None:
+        """Out of descriptors, the agent could no longer check or start its replicas."""
+        clients = len(self._runner.server.connections) if self._runner and self._runner.server else 0
+        needed = clients + (conditions.FILES_FOR_A_REQUEST - 1) * self.requests + conditions.FILES_KEPT_BACK
+        if needed > (most := limits.open_files()):
+            message = f"The gateway is at its limit of {most} open files. Try again, or raise its `ulimit -Hn`."
+            (refusal := _Refusal(503, "ServiceUnavailableError", message)).response.force_close()
+            raise refusal
 
     def _serving(self) -> list[Place]:
         return [replica for deployment in self._deployments() for replica in deployment.serving]
@@ -217,7 +229,8 @@ class Gateway:
         async def page(replica: Place) -> tuple[str, str]:
             return replica.id, replica.relabel(await _get(replica, "/metrics", {}))
 
-        return web.Response(text=routing.merge_metrics(await asyncio.gather(*map(page, self._serving()))))
+        theirs = routing.merge_metrics(await asyncio.gather(*map(page, self._serving())))
+        return web.Response(text=theirs + await asyncio.to_thread(exposition.page, settings.home()))
 
 
 async def _pass_on(request: web.Request, stream: Stream) -> web.StreamResponse | None:
@@ -232,6 +245,7 @@ async def _pass_on(request: web.Request, stream: Stream) -> web.StreamResponse |
                 elif response is not None:
                     await (response.write(frame.data) if isinstance(frame, Body) else response.write_eof())
         if response is not None and not stream.has_ended:
+            metrics.FAILURES.add(1, "stream")
             await relay.cut(request, response)
         return response
     except ConnectionError:

@@ -16,14 +16,24 @@ def is_cpu_build() -> bool:
         ) from None
 
 
+def has_driver() -> bool:
+    return os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")
+
+
+def none_is_visible() -> str:
+    if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"CUDA sees no GPU with CUDA_VISIBLE_DEVICES={allowed!r}. Give numbers or UUIDs from `nvidia-smi -L`."
+    return "CUDA sees no GPU. Check the driver with `nvidia-smi`."
+
+
 def usable_gpus() -> list[str]:
     """The UUIDs that CUDA_VISIBLE_DEVICES allows. None where torch is a CPU build or there is no driver."""
-    if is_cpu_build() or not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")):
+    if is_cpu_build() or not has_driver():
         return []
     from snapserve.memory.driver import visible_gpus
 
     if not visible_gpus():
-        raise InputError("This vLLM needs a GPU, and CUDA sees none. Check the driver and CUDA_VISIBLE_DEVICES.")
+        raise InputError(f"This vLLM needs a GPU. {none_is_visible()}")
     return [gpu.uuid for gpu in visible_gpus()]
 
 

@@ -5,9 +5,11 @@ import functools
 import http.client
 import logging
 import socket
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from snapserve import metrics
 from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.fleet import client
 from snapserve.fleet.messages import MIGRATION_ROUTE, SECRET_HEADER, Entrance, ListReplicas, Offers, Report
@@ -34,7 +36,7 @@ def receive(home: Path, trusted: Trust, wire: Wire, first: Guest) -> None:
     request: Seek | Visit | Lane = messages.decode(crossing.hear(wire, 0, first), Seek | Visit | Lane)
     with contextlib.ExitStack() as held:
         if isinstance(request, Lane):
-            _serve_lane(wire, request)
+            _serve_lane(home, wire, request)
         elif isinstance(request, Seek):
             crossing.say(wire, _agent(home, held).ask(request, Offers).offers)
         elif request.purpose == HTTP:
@@ -61,16 +63,22 @@ def _let_in(home: Path, visit: Visit, held: contextlib.ExitStack) -> socket.sock
         return None
 
 
-def _serve_lane(wire: Wire, lane: Lane) -> None:
+def _serve_lane(home: Path, wire: Wire, lane: Lane) -> None:
     """A lane writes to no KV cache, so one that outlasts its visit can harm no engine."""
-    while stay := _visits.get(lane.ticket):
-        if not wire.ready(1):
-            continue
-        if lane.for_orders:
-            messages.decode(order := crossing.hear(wire, 0), messages.Follow | messages.Survey | messages.Upcoming)
-            crossing.say(wire, _post(stay.entrance, order))
-        else:
-            crossing.take(wire, stay.parcels)
+    received = Counter[tuple[str, ...]]()
+    try:
+        while stay := _visits.get(lane.ticket):
+            if not wire.ready(1):
+                continue
+            if lane.for_orders:
+                order = crossing.hear(wire, 0)
+                messages.decode(order, messages.Follow | messages.Survey | messages.Upcoming)
+                crossing.say(wire, _post(stay.entrance, order))
+            else:
+                transport, size = crossing.take(wire, stay.parcels)
+                received["kv", transport] += size
+    finally:
+        metrics.RECEIVED_BYTES.add_all(received, home)
 
 
 def _obey(wire: Wire, stay: "_Stay") -> None:

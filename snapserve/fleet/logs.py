@@ -1,7 +1,10 @@
 """The logs in a host's run folder."""
 
 import collections
+import contextlib
 import logging
+import os
+import shutil
 from pathlib import Path
 
 from snapserve.fleet import channel
@@ -9,14 +12,14 @@ from snapserve.fleet.messages import Logs, ReadLogs
 from snapserve.units import MIB
 
 NOT_OF_REPLICAS = ("agent", "coordinator", "gateway", "keeper")
-_MOST = MIB
+_MOST, _LARGEST = MIB, 64 * MIB
 
 
 def write_to(home: Path, name: str) -> None:
     """Send snapserve's own messages there, in a process that others log from too."""
-    channel.run_folder(home).mkdir(parents=True, exist_ok=True, mode=0o700)
-    (path := channel.log_file(home, name)).parent.mkdir(exist_ok=True)
-    (handler := logging.FileHandler(path)).setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    channel.make_run_folder(home)
+    handler = logging.FileHandler(channel.log_file(home, name))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger = logging.getLogger("snapserve")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -24,6 +27,15 @@ def write_to(home: Path, name: str) -> None:
 
 def stored(home: Path) -> dict[str, Path]:
     return {path.stem: path for path in sorted(channel.log_file(home, "agent").parent.glob("*.log"))}
+
+
+def rotate(home: Path) -> None:
+    """In place, because engines keep their logs open. Lines that come between the copy and the cut are lost."""
+    for path in stored(home).values():
+        with contextlib.suppress(OSError):
+            if path.stat().st_size > _LARGEST:
+                shutil.copyfile(path, path.with_suffix(".log.1"))
+                os.truncate(path, 0)
 
 
 def read(home: Path, request: ReadLogs) -> Logs:

@@ -336,6 +336,8 @@ class Report(_Tagged):
     standbys: list[ReplicaStatus] = []
     home: str | None = None
     """On a cluster, the store of the node that asked."""
+    deployments: list[str] = []
+    """In an agent's list of all its replicas."""
 
 
 class Logs(_Tagged):

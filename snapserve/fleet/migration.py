@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from snapserve import metrics
 from snapserve.errors import SnapserveError, error_for
 from snapserve.fleet import port
 from snapserve.fleet.courier import Courier
@@ -113,10 +114,23 @@ class Migration:
                 logger.info("The migration of %s failed while %s: %r", self._source.id, step.value, error)
                 failure = failure or (step, error)
                 protocol.failed()
+        self._count(has_failed=bool(failure and not isinstance(failure[1], asyncio.CancelledError)))
         if failure and (not protocol.has_committed or isinstance(failure[1], asyncio.CancelledError)):
             raise self._explained(*failure)
         self._report.rounds, self._report.seconds = protocol.rounds, round(time.monotonic() - started, 3)
         return self._report
+
+    def _count(self, has_failed: bool) -> None:
+        report = self._report
+        if has_failed and not self._protocol.has_committed:
+            metrics.FAILURES.add(1, "migration")
+        if report.requests:
+            metrics.PAUSE_SECONDS.add(report.pause_ms / 1000)
+            again = report.recomputed_requests
+            metrics.MOVED_REQUESTS.add_all({("copied",): report.requests - again, ("recomputed",): again})
+        # Another host's node counts what it gets.
+        if (size := report.bytes + report.cache_bytes) and not self._courier.destination.is_remote:
+            metrics.RECEIVED_BYTES.add(size, "kv", "local")
 
     def _time_for(self, step: Step) -> float:
         left = self._protocol.deadline - time.monotonic()

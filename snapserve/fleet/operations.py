@@ -5,6 +5,7 @@ import contextlib
 
 import msgspec
 
+from snapserve import metrics
 from snapserve.errors import InputError, SnapserveError, error_for
 from snapserve.fleet import checkpoints, messages, moves, shares
 from snapserve.fleet.agent import Agent, Say, attended
@@ -50,6 +51,7 @@ async def checkpoint(agent: Agent, request: messages.WriteCheckpoint) -> message
     try:
         return await checkpoints.write(replica, request.name or f"{replica.id}-checkpoint")
     except (SnapserveError, OSError) as error:
+        metrics.FAILURES.add(1, "checkpoint")
         text = f"{replica.id} was not checkpointed: {str(error).rstrip('.')}."
         raise error_for(getattr(error, "exit_code", 1), text) from None
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from snapserve.errors import DamagedError, SnapserveError
 from snapserve.memory.device import Extents, Progress, no_progress
-from snapserve.memory.host import available_memory
+from snapserve.memory.limits import available_memory
 from snapserve.memory.pages import Mapping
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import Part
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from snapserve.memory.cuda import CudaDevice
 
 logger = logging.getLogger("snapserve")
+
+PINNED = "the pinned copy"
 
 
 class _Through:
@@ -49,18 +51,26 @@ class PinnedCopies:
         self._budget = budget
         self._copies: dict[str, _Copy] = {}
         self._lock = threading.Lock()
+        self._too_large: set[str] = set()
 
     def fill(self, image: Image, part: Part, digest: str, device: "CudaDevice", address: int) -> str:
         """Fill GPU memory laid out as an arena, and verify it there. Returns the route that it took."""
         offsets, size = part.layout()
         with self._borrowed(digest, size) as copy:
+            if not copy and self._budget and digest not in self._too_large:
+                self._too_large.add(digest)
+                logger.warning(
+                    "Image %s is not pinned, so each wake reads the store. Its %s do not fit in the memory that is "
+                    "left, or in SNAPSERVE_PINNED_BUDGET, which is %s.",
+                    *(image.id[:12], format_size(size), format_size(self._budget)),
+                )
             if copy and self._make(copy, image, part, device, address):
                 return "the store, which is now pinned"
             if copy and copy.memory:
                 device.write(address, copy.memory.address, size)
                 try:
                     image.check(part, device, address + offsets)
-                    return "the pinned copy"
+                    return PINNED
                 except DamagedError:
                     # It was right when it was read, so host memory or the link is at fault, not the store.
                     logger.warning("The pinned copy of image %s arrived damaged. Reading the store.", image.id[:12])

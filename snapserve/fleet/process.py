@@ -14,6 +14,8 @@ import psutil
 
 from snapserve.fleet.messages import Fork
 from snapserve.fleet.parents import Parent
+from snapserve.memory.limits import memory_limit
+from snapserve.units import format_size
 
 _GRACE_SECONDS = 10
 _NICEST = 19
@@ -51,6 +53,8 @@ class EngineProcess:
             self._status = os.waitstatus_to_exitcode(ended[1])
         if (code := self._status) is None:
             return None
+        if code == -signal.SIGKILL and (group := memory_limit()):
+            return f"was killed by SIGKILL, perhaps at the memory limit of {format_size(group.limit)} in {group.file}"
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
     def yield_cpu(self, yields: bool) -> None:
@@ -65,7 +69,8 @@ class EngineProcess:
     def last_errors(self) -> str:
         """The end of this run's log, from its root cause if that can be told."""
         with self._log.open("rb") as log:
-            log.seek(max(self._log_start, self._log.stat().st_size - (1 << 18)))
+            size = self._log.stat().st_size  # It may have been rotated.
+            log.seek(max(self._log_start if self._log_start <= size else 0, size - (1 << 18)))
             lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
         errors = [line for line in lines if "Error: " in line or "error: " in line if "WARNING" not in line]
         return "\n".join(f"  {line}" for line in (errors[-6:] or lines[-10:]))

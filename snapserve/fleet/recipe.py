@@ -11,11 +11,11 @@ import msgspec
 from blake3 import blake3
 
 from snapserve.errors import InputError
-from snapserve.fleet import gpus
+from snapserve.fleet import conditions, gpus
 from snapserve.fleet.arguments import Arguments, fit_cpu, with_defaults
 from snapserve.fleet.ledger import Need, Placement
 from snapserve.fleet.messages import CONTROL_ROUTE, MIGRATION_ROUTE, MIGRATION_VARIABLE, REPLICA_VARIABLE, Warm
-from snapserve.memory.host import available_memory
+from snapserve.memory.limits import available_memory
 from snapserve.snapshot.export import main_part
 from snapserve.snapshot.image import Image
 
@@ -58,6 +58,7 @@ class Recipe:
         self.request, self._source, self._view = request, source, view
         self.arguments = Arguments(request.arguments, Path(request.folder))
         self.arguments.check()
+        conditions.enforce(conditions.for_replicas(self.arguments.ranks, 1))
         self.served_names = self.arguments.values("served-model-name") or [request.name]
         self._part = main_part(source)
         self._cpu_settings = {} if request.gpus else self._fit_cpu()

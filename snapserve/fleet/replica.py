@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 import aiohttp
 
+from snapserve import metrics
 from snapserve.errors import DamagedError, SnapserveError
-from snapserve.fleet import admission, checkpoints, routing, standby
+from snapserve.fleet import admission, checkpoints, conditions, routing, standby
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.canary import Prober
 from snapserve.fleet.engine import Engine, list_models
@@ -42,6 +43,8 @@ class Host:
     on_change: Callable[[], None]
     ledger: Ledger = field(default_factory=Ledger)
     parents: Parents = field(default_factory=Parents)
+    unforked: int = 0
+    """The ranks of engines that are about to start, and have taken no memory yet."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +167,11 @@ class Replica:
         if phase:
             self.revision.on_event(Event(phase, self.id))
 
+    def count_phases(self, how: str) -> None:
+        self.enter(None)
+        name = self.revision.recipe.request.name
+        metrics.LOAD_SECONDS.add_all({(name, how, phase): seconds for phase, seconds in self.phases.items()})
+
     def become(self, state: str) -> None:
         self.enter(None)
         if self._stopping is None:
@@ -217,6 +225,7 @@ class Replica:
             restarts = self.settled.is_set() and (self.state == "serving" or (failures and not up_since))
             self.become("starting")
             if self.error:
+                metrics.FAILURES.add(1, "replica" if up_since else "start")
                 failures = 1 if up_since and time.monotonic() - up_since > _STABLE_SECONDS else failures + 1
                 if not restarts or failures > _MOST_RESTARTS:
                     logger.error("%s", self.error)
@@ -257,7 +266,7 @@ class Replica:
         self.engine = engine = Engine(self.id, revision)
         try:
             async with asyncio.timeout(timeout):
-                await engine.start(revision, self.placement, self.host.parents)
+                await self._fork(engine)
                 await self._wait_for_engine(engine)
                 built = await self._admit(engine)
         except TimeoutError:
@@ -267,12 +276,23 @@ class Replica:
         if built and self.errand.leads:
             self.enter(None)
             self.phases = {"engine image": time.monotonic() - started}
+        self.count_phases("start")
+        if built and self.errand.leads:
             return False
         if self.errand.depth:
             return await standby.fall_asleep(self, self.errand.depth)
         if self.errand.serves:
             self.become("serving")
         return self.errand.serves
+
+    async def _fork(self, engine: Engine) -> None:
+        host, ranks = self.host, self.revision.recipe.arguments.ranks
+        host.unforked += ranks
+        try:
+            conditions.enforce([conditions.memory(host.unforked, on_gpu=self.placement is not None)])
+            await engine.start(self.revision, self.placement, host.parents)
+        finally:
+            host.unforked -= ranks
 
     async def _wait_for_engine(self, engine: Engine) -> None:
         assert engine.process is not None

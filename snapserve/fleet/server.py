@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from snapserve.errors import SnapserveError
+from snapserve.errors import SnapserveError, explained
 from snapserve.fleet import channel
 from snapserve.fleet.messages import Event, Failure, Message
 
@@ -112,4 +112,6 @@ def failure_of(error: BaseException, log: str = "agent") -> Failure:
     if isinstance(error, SnapserveError):
         return Failure(str(error), error.exit_code)
     logger.error("A request failed.", exc_info=error)
+    if isinstance(error, OSError) and error.strerror:
+        return Failure(f"The {log} failed. {explained(error)} See `snapserve logs {log}`.", 1)
     return Failure(f"The {log} failed: {error!r}. See `snapserve logs {log}`.", 1)

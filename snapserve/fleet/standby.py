@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import aiohttp
 import msgspec
 
+from snapserve import metrics
 from snapserve.errors import DamagedError, SnapserveError
 from snapserve.fleet import admission
 from snapserve.fleet.canary import Prober
@@ -102,12 +103,14 @@ async def wake(replica: "Replica", revision: Revision) -> None:
         try:
             no_weights = await _wake(replica, revision)
         except (SnapserveError, aiohttp.ClientError) as error:
+            metrics.FAILURES.add(1, "wake")
             await replica.stop()
             kind = DamagedError if isinstance(error, DamagedError) else SnapserveError
             raise kind(
                 f"Standby {replica.id} did not wake: {str(error).rstrip('.')}. It is being replaced; try again."
             ) from None
         replica.become("standby" if no_weights else "serving")
+    metrics.FAILURES.add(1, "wake") if no_weights else replica.count_phases("wake")
     if isinstance(no_weights, DamagedError):
         revision.doubt()
         raise DamagedError(f"Standby {replica.id} did not wake. {no_weights.cause} Try again, which repairs it.")

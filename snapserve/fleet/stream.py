@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator
 
 import aiohttp
 
+from snapserve import metrics
 from snapserve.errors import SnapserveError
 from snapserve.fleet import relay
 from snapserve.fleet.places import Lender, Place
@@ -245,6 +246,7 @@ class Stream:
                     self.commit()
                     waited, tokens = time.monotonic() - started, sum(again.values())
                     logger.info("Resumed a stream on %s after %.2f s, from %d tokens.", place.id, waited, tokens)
+                    metrics.MOVED_REQUESTS.add(1, "resumed")
                     return True
             self._failed_at[place] = time.monotonic()
             self.drop_shadow()

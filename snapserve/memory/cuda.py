@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import logging
 import mmap
 import threading
 from collections import deque
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from snapserve.errors import InputError
 from snapserve.memory import kernel, windows
 from snapserve.memory.device import CHECKSUM, Digests, Extents, Numbers, Progress, no_progress
-from snapserve.memory.driver import Gpu, QuickCalls, call, cu, visible_gpus
+from snapserve.memory.driver import CudaError, Gpu, QuickCalls, call, cu, visible_gpus
 from snapserve.memory.pages import HUGE_PAGE, Mapping, round_up
 from snapserve.memory.threads import core_count, share_out
 from snapserve.memory.vmm import CudaArena
@@ -114,7 +115,7 @@ class CudaDevice:
         """Each slot's address, and the event that says when the GPU has drained it."""
         with self.current(), contextlib.ExitStack() as undo:
             memory = undo.enter_context(contextlib.closing(Mapping(slots * WINDOW)))
-            undo.enter_context(self.pinned(memory))
+            try_to_pin(undo, self.pinned(memory))
             ring = deque((memory.address + slot * WINDOW, self._event(undo)) for slot in range(slots))
             undo.callback(call, cu.cuStreamSynchronize, self._stream)
             yield ring
@@ -166,6 +167,19 @@ class CudaDevice:
 
     def map_arena(self, descriptor: int, size: int) -> CudaArena:
         return CudaArena(self.gpu.ordinal, self.current, size, descriptor)
+
+
+def try_to_pin(held: contextlib.ExitStack, pinning: contextlib.AbstractContextManager[None]) -> None:
+    """Memory that is not pinned is still copied, through the driver's own buffer."""
+    try:
+        held.enter_context(pinning)
+    except CudaError as error:
+        _warn_once(str(error))
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    logging.getLogger("snapserve").warning("Copies are slower, from memory that is not pinned. %s", cause)
 
 
 def _readers() -> int:

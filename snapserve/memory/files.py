@@ -1,6 +1,9 @@
 """Reading a large file into memory by the fastest route it allows."""
 
+import contextlib
 import errno
+import functools
+import logging
 import os
 import threading
 
@@ -10,9 +13,9 @@ from snapserve.memory.pages import HUGE_PAGE, PAGE, Mapping, is_on_tmpfs, view
 class DataFile:
     """Reads cached ranges through the page cache, and the rest with O_DIRECT where the file system has it."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, warns: bool = True) -> None:
         """The caller keeps `descriptor` open until `close`."""
-        self._buffered = descriptor
+        self._buffered, self._warns = descriptor, warns
         self._direct: int | None = None
         self._use_direct = False
         if is_on_tmpfs(descriptor):
@@ -22,8 +25,14 @@ class DataFile:
             self._pages = Mapping(os.fstat(descriptor).st_size, descriptor, shared=True, writable=False)
             self._direct = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
             self._use_direct = True
-        except OSError:
-            pass
+        except OSError as error:
+            if error.errno == errno.EINVAL:
+                self._go_without()
+
+    def _go_without(self) -> None:
+        self._use_direct = False
+        if self._warns:
+            _warn_once()
 
     def read(self, offset: int, address: int, size: int) -> int:
         """Read into host memory. Returns how much was read, which is short at the file's end or a bad sector."""
@@ -35,7 +44,7 @@ class DataFile:
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.EFAULT):
                     raise
-                self._use_direct = False
+                self._go_without()
         return done + _read(self._buffered, offset + done, address + done, size - done)
 
     def _wants_direct(self, offset: int, size: int) -> bool:
@@ -46,6 +55,23 @@ class DataFile:
             self._pages.close()
             os.close(self._direct)
             self._direct, self._use_direct = None, False
+
+
+@functools.cache
+def _warn_once() -> None:
+    logging.getLogger("snapserve").warning("The store is read through the page cache, because it has no O_DIRECT.")
+
+
+def reads_directly(descriptor: int) -> bool:
+    """Whether its file system has O_DIRECT."""
+    with contextlib.suppress(OSError), contextlib.closing(Mapping(PAGE)) as page:
+        direct = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
+        try:
+            _read(direct, 0, page.address, PAGE)
+            return True
+        finally:
+            os.close(direct)
+    return False
 
 
 class HugePages:

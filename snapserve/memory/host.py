@@ -4,10 +4,8 @@ import ctypes
 import fcntl
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
-import psutil
 import xxhash
 from numpy.typing import NDArray
 
@@ -98,14 +96,3 @@ class HostDevice:
 
 
 HOST = HostDevice()
-
-
-def available_memory() -> int:
-    """What this process can still take, by the host's and by its container's count."""
-    available = psutil.virtual_memory().available
-    try:
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        return min(available, int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
-    except (OSError, ValueError, KeyError):
-        return available

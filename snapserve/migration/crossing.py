@@ -115,8 +115,8 @@ def give(wire: Wire, parcels: list[Parcel], fill: Fill) -> str:
     return decode(hear(wire, _DRAINING_SECONDS), str)
 
 
-def take(wire: Wire, parcels: list[Parcel], patience: float = 0) -> str:
-    """What one `give` sends. Returns the transport that was used."""
+def take(wire: Wire, parcels: list[Parcel], patience: float = 0) -> tuple[str, int]:
+    """What one `give` sends. Returns the transport that was used, and the bytes."""
     fill: Fill = decode(hear(wire, patience), Fill)
     with (chunks := _chunks(parcels, fill)).closing:
         if (used := fill.transport) == TCP:
@@ -127,7 +127,7 @@ def take(wire: Wire, parcels: list[Parcel], patience: float = 0) -> str:
             wire.send(Cancel())
             used = agreed.name
     say(wire, used)
-    return used
+    return used, fill.end - fill.start
 
 
 class Lanes:

@@ -80,9 +80,11 @@ class Staging:
         starts = range(self._pinned[mapping], size, _SLAB)
         self._pinned[mapping] += 0  # It stays mapped for the next one.
         for start in starts if self.is_on_gpu else ():
+            from snapserve.memory.cuda import try_to_pin
+
             mapping.advise(mmap.MADV_DONTFORK)
             mapping.populate(start, _SLAB)
-            self._pins.enter_context(self.gpu.registered(mapping.address + start, _SLAB))
+            try_to_pin(self._pins, self.gpu.registered(mapping.address + start, _SLAB))
             self._pinned[mapping] = start + _SLAB
         return torch.from_numpy(parcel.data)
 

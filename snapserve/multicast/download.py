@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from snapserve.errors import DamagedError
+from snapserve import metrics
+from snapserve.errors import DamagedError, SnapserveError
 from snapserve.memory.pages import round_up
 from snapserve.multicast import keeper
 from snapserve.multicast.bucket import REQUESTS, Bucket, Places
@@ -56,8 +57,12 @@ class Download:
                     durability.note(len(data))
                     self._missing, self._received = self._missing - len(data), self._received + len(data)
                     on_progress()
+            except SnapserveError:
+                metrics.FAILURES.add(1, "transfer", home=self._stock.store.root)
+                raise
             finally:
                 writer.flush()
+                metrics.RECEIVED_BYTES.add(self._received, "image", "s3", home=self._stock.store.root)
 
     def _read_all(self, chunks: list[int]) -> Generator[tuple[int, memoryview], None, None]:
         threads, reading = ThreadPoolExecutor(REQUESTS, "snapserve-download"), deque[Future[_Pieces]]()

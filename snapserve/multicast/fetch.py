@@ -5,11 +5,13 @@ import dataclasses
 import itertools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from snapserve import metrics
 from snapserve.errors import DamagedError, InputError, SnapserveError
 from snapserve.memory.threads import core_count
 from snapserve.multicast import cards, keeper, lanes, trust
@@ -37,6 +39,7 @@ class _Lane:
     address: str
     wire: Wire | None = None
     is_dropped: bool = False
+    transport: str = ""
 
     def next_chunk(self) -> int | None:
         with self.fetch.lock:
@@ -75,6 +78,7 @@ class Fetch:
         self._failures: dict[str, SnapserveError] = {}
         self._rounds, self._moved_at = 0, time.monotonic()
         self._transport: str | None = None
+        self._by_transport = Counter[tuple[str, ...]]()
         self._notes: list[str] = []
         self._error: BaseException | None = None
         self._keeper: keeper.Keeper | None = None
@@ -120,6 +124,7 @@ class Fetch:
             self._keeper.end()
             writing.join()
             self._stock.is_filling = False
+            metrics.RECEIVED_BYTES.add_all(self._by_transport, self._stock.store.root)
         if self._error:
             raise self._error
 
@@ -196,12 +201,14 @@ class Fetch:
                 request = Open(self._transfer, self._images, next(self._numbers))
                 transport, reason = lanes.agree_as_receiver(wire, stock, request, route.transport)
                 with self.lock:
-                    self._transport = transport.name
+                    self._transport = lane.transport = transport.name
                     self._note(f"uses TCP, because {reason}" if reason else None)
                 lanes.receive(wire, stock, transport, lane)
         except SnapserveError as error:
             with self.lock:
                 if not lane.is_dropped:
+                    if lane.address not in self._failures:
+                        metrics.FAILURES.add(1, "transfer", home=stock.store.root)
                     self._failures[lane.address] = error
                     self._note(f"stopped fetching from {lane.address}: {error}")
                     self._rank_upstreams()
@@ -219,6 +226,7 @@ class Fetch:
             stock.release(slot)
         with self.lock:
             self._received += size
+            self._by_transport["image", lane.transport] += size
             if is_right:
                 self._missing, self._rounds, self._moved_at = self._missing - size, 0, time.monotonic()
             else:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from snapserve.errors import InputError, SnapserveError
-from snapserve.memory.host import available_memory
+from snapserve.memory.limits import available_memory
 from snapserve.multicast import addresses, bundle, lanes, trust
 from snapserve.multicast.bundle import Bundle, Table
 from snapserve.multicast.fetch import Fetch

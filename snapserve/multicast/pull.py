@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from snapserve.errors import NotFoundError, SnapserveError
-from snapserve.memory.host import available_memory
+from snapserve.memory.limits import available_memory
 from snapserve.multicast import bundle, trust
 from snapserve.multicast.bucket import Bucket, is_url
 from snapserve.multicast.bundle import Bundle, Table

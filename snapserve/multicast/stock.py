@@ -29,6 +29,7 @@ class Stock:
     """A slot holds one chunk, and is reused once nobody has it borrowed. Safe to call from several threads."""
 
     def __init__(self, store: Store, table: Table, budget: int) -> None:
+        self.store = store
         self.table, self.find, self.digest = table, table.find, table.digest
         self.is_filling = False
         """While this is set, a chunk that is not here is waited for."""

@@ -18,6 +18,7 @@ from snapserve.snapshot.safetensors import StoredTensor, check_count, read_heade
 from snapserve.units import format_size
 
 _SAMPLES, _SAMPLE_SIZE = 16, 512
+NAMED_WEIGHTS = "transformers_weights"
 _LARGEST_INDEX = 200_000_000
 
 
@@ -66,7 +67,7 @@ def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint
         names_given = sorted(os.path.relpath(file.parent.resolve() / file.name, folder) for file in weight_files)
         chosen = _choose_given(folder, names_given)
     elif path.is_dir():
-        chosen = selection.choose_weights(names, folder)
+        chosen = named_weights(folder) or selection.choose_weights(names, folder)
     elif selection.is_weights(path.name):
         chosen = [path.name]
     else:
@@ -94,6 +95,17 @@ def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint
         watched=watched,
         fingerprint=fingerprint,
     )
+
+
+def named_weights(folder: Path) -> list[str]:
+    """The file or index that the config tells transformers to load, if it does."""
+    try:
+        name = msgspec.json.decode((folder / "config.json").read_bytes().removeprefix(codecs.BOM_UTF8))[NAMED_WEIGHTS]
+    except (OSError, ValueError, RecursionError, KeyError, TypeError):
+        return []
+    if name is not None and not (isinstance(name, str) and is_inside(name) and selection.is_weights(name)):
+        raise InputError(f"{folder}/config.json has {NAMED_WEIGHTS} {name!r}, not weights in its folder. Correct it.")
+    return [name] if name else []
 
 
 def read_weight_map(index: Path) -> dict[str, str]:

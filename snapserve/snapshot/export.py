@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from snapserve.errors import InputError
 from snapserve.memory.device import Progress, no_progress
 from snapserve.snapshot import dtypes
+from snapserve.snapshot.checkpoint import NAMED_WEIGHTS, named_weights
 from snapserve.snapshot.image import Image, Reader
 from snapserve.snapshot.manifest import CHECKPOINT, MAIN, Part, Tensor
 from snapserve.snapshot.safetensors import encode_header
@@ -50,6 +51,10 @@ def export(image: Image, folder: Path, progress: Progress = no_progress) -> list
     weight_map: dict[str, str] = {}
     with _filled_at_once(folder) as draft, image.reader(part) as reader:
         image.write_files(draft)
+        if named_weights(draft):  # They have the usual name now.
+            config = json.loads((draft / "config.json").read_bytes())
+            del config[NAMED_WEIGHTS]
+            (draft / "config.json").write_text(json.dumps(config, indent=2))
         for number, shard in enumerate(shards, 1):
             name = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
             weight_map |= {tensor.name: name for tensor in shard}

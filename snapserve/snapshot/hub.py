@@ -7,7 +7,7 @@ from pathlib import Path
 
 from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.snapshot import selection
-from snapserve.snapshot.checkpoint import read_weight_map
+from snapserve.snapshot.checkpoint import named_weights, read_weight_map
 
 
 class Unreachable(SnapserveError):
@@ -54,6 +54,8 @@ class HubModel:
             return self._cached()
         weights = selection.choose_weights(self._names, self._repo)
         folder = self._fetch(weights + self._side_files)
+        if (named := named_weights(folder)) and named != weights:
+            folder = self._fetch(weights := named, folder.name)
         if selection.is_index(weights[0]):
             folder = self._fetch([*weights, *set(read_weight_map(folder / weights[0]).values())], folder.name)
         return folder

@@ -10,7 +10,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from snapserve import metrics
 from snapserve.errors import DamagedError, NotFoundError
+from snapserve.memory import limits
 from snapserve.memory.device import Extents, Numbers, Progress, Readable, Target, no_progress
 from snapserve.memory.files import DataFile
 from snapserve.memory.host import HOST
@@ -23,6 +25,7 @@ from snapserve.units import some_of
 
 _ATTEMPTS = 4
 _BATCH = 64
+_FEW_PACKS = 64
 
 
 def read_manifest(store: Store, image: str) -> Manifest | None:
@@ -88,6 +91,11 @@ class Image:
         """Set until it is stored."""
         return None if (self.store.images / self.id).exists() else self._arrival
 
+    @property
+    def tier(self) -> str:
+        """Where a load that begins now reads it from."""
+        return "network" if self.arrival else "store"
+
     @contextlib.contextmanager
     def reader(self, part: Part | None) -> Iterator["Reader"]:
         """Open the packs of one part, or with None those of the files."""
@@ -101,6 +109,8 @@ class Image:
             with contextlib.ExitStack() as held:
                 index = ChunkIndex(list_packs(self.store), chunks.rows["name"])
                 pack, offset = index.find(chunks.rows["name"])
+                if len(index.packs) > _FEW_PACKS:
+                    limits.allow_more_open_files()
                 files: list[DataFile] = []
                 slot = np.full(len(index.packs) + 1, -1)
                 for number in np.flatnonzero(np.bincount(pack[pack >= 0])):
@@ -129,6 +139,7 @@ class Image:
             raise self.damage(part, chunks.blob[wrong], "does not match its hash")
 
     def damage(self, part: Part | None, blobs: Numbers, cause: str) -> DamagedError:
+        metrics.FAILURES.add(1, "damage", home=self.store.root)
         owners = some_of(self.manifest.owners(part, set(blobs.tolist())))
         return DamagedError(
             f"Image {self.id[:12]} is damaged: the data of {owners} {cause}. Snapshot the model again to repair it."

@@ -22,6 +22,7 @@ class Removal:
 def remove(store: Store, reference: str) -> Removal:
     """Drop a name, or with an id every name of that image. Engine images go with their source."""
     image = store.resolve(reference)
+    store.check_writable()
     names = store.names()
     dropped = [name for name in names if name.name == reference] or [name for name in names if name.image == image]
     images = []

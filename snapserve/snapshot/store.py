@@ -29,6 +29,10 @@ class Name(msgspec.Struct, frozen=True, omit_defaults=True):
     """Why engines must not restore this image."""
 
 
+class ReadOnly(InputError, OSError):
+    pass
+
+
 class _Format(msgspec.Struct):
     snapserve_store: int
 
@@ -69,8 +73,26 @@ class Store:
     def exists(self) -> bool:
         return self._format.exists()
 
+    @property
+    def nearest_folder(self) -> Path:
+        """Its own, or the one that it would be made in."""
+        return next(path for path in (self.root, *self.root.parents) if os.path.exists(path))
+
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.nearest_folder, os.W_OK)
+
+    def check_writable(self) -> None:
+        if not self.is_writable:
+            elsewhere = " To use its images from there, run `snapserve node` on it, and set SNAPSERVE_REMOTE."
+            raise ReadOnly(
+                f"The store {self.root} cannot be written. Set SNAPSERVE_HOME to a folder that can."
+                + elsewhere * self.exists
+            )
+
     def create(self) -> None:
         """Make the store ready for writing."""
+        self.check_writable()
         folders = [self.packs, self.images, self.scratch, self.views, self.memos, self.arrivals]
         folders += [self._names, self._locks]
         # gc deletes from these folders, so they must never be someone else's. A racing creator writes `format` first.

@@ -5,10 +5,12 @@ import os
 import shutil
 from pathlib import Path
 
+from snapserve import settings
 from snapserve.errors import InputError
 from snapserve.snapshot.export import exported_tensors, main_part
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.safetensors import encode_header
+from snapserve.snapshot.store import Store
 
 _MARKER = "snapserve-image"
 
@@ -18,7 +20,7 @@ def write_view(image: Image) -> Path:
     main_part(image)  # Says what to do with an image of another kind.
     if not any(file.path in ("config.json", "params.json") for file in image.header.files):
         raise InputError(f"Image {image.id[:12]} has no config.json, so vLLM cannot serve it. Snapshot a model folder.")
-    store = image.store
+    store = image.store if image.store.is_writable else Store(settings.cache() / "views")
     folder, draft = store.views / image.id, store.views / f"{image.id}.draft"
     with store.lock("view", image.id):
         try:

@@ -8,7 +8,7 @@ import pytest
 from tests.checkpoints import llama_tensors
 from tests.cluster import clusters
 from tests.cluster.clusters import MODEL
-from tests.command import request, status, tokens, wait_until
+from tests.command import request, samples, status, tokens, wait_until
 from tests.migration.hosts import (
     VLLM,
     Client,
@@ -53,7 +53,9 @@ def test_replicas_on_several_nodes_give_plain_vllms_tokens_and_the_model_was_rea
     assert [tokens(cluster.url, "m", engines.PROMPTS[0]) for _ in range(2)] == [plain_tokens] * 2
     assert all(cluster.scheduled(replica["id"]) for replica in replicas)
     with request(cluster.url, "/metrics") as page:
-        assert all(f'replica="{r["id"]}"' in text for text in [page.read().decode()] for r in replicas)
+        text = page.read().decode()
+    assert all(f'replica="{r["id"]}"' in text for r in replicas) and samples(text)["failures_total", "start"] == 0
+    assert samples(cluster.on(cluster.hosts[2])("metrics").stdout)["received_bytes_total", "image", "tcp"] > 0
 
 
 def test_logs_come_from_every_node(cluster):

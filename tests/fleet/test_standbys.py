@@ -15,7 +15,7 @@ from snapserve.fleet.messages import CONTROL_ROUTE
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from tests.checkpoints import MIB, flip_byte, llama_tensors, write_llama
-from tests.command import Command, ask, request, status, tokens, wait_until
+from tests.command import Command, ask, metrics, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
 from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_tokens
 from tests.images import swap_tensors
@@ -137,6 +137,9 @@ class TestOnePool:
 
     def test_20_cycles_give_the_same_tokens_and_no_growth(self, fleet, built):
         cycle_20_times(fleet.snapserve, fleet.url, built.tokens["old"])
+        found = metrics(fleet.url)
+        assert (found["standbys", "m", "context"], found["replicas", "m", "serving"]) == (1, 0)
+        assert found["loaded_bytes_total", "pinned" if HAS_GPU else "store"] > 0
 
     def test_no_client_can_put_an_engine_to_sleep(self, fleet, built):
         said = fleet.snapserve("scale", 1).stderr

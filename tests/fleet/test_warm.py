@@ -1,5 +1,6 @@
 """`warm` and its companions, with real vLLM replicas. On a GPU they share it."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -12,13 +13,17 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import aiohttp
 import psutil
 import pytest
 
+from snapserve.errors import SnapserveError
+from snapserve.fleet import channel, client
+from snapserve.fleet.messages import Stop
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from tests.checkpoints import flip_byte, llama_tensors, place_of, write_llama
-from tests.command import Command, ask, request, status, tokens, wait_until
+from tests.command import Command, ask, metrics, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
 from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_tokens
 from tests.images import engine_names, swap_tensors
@@ -26,7 +31,7 @@ from tests.plugin import engines
 
 pytestmark = pytest.mark.vllm
 
-KEY = "s3cret"
+KEY, NOBODY = "s3cret", 65534
 PROMPT = engines.PROMPTS[0]
 LONG = {"model": "tiny", "prompt": PROMPT, "max_tokens": 4000, "ignore_eos": True, "stream": True, "n": 4}
 
@@ -56,6 +61,21 @@ def belongings(snapserve):
     paths = {Path(c.laddr).parent for p in processes for c in p.net_connections("unix") if c.laddr.endswith("/http")}
     paths |= {Path(m.path) for p in processes for m in p.memory_maps() if re.match(r"/dev/shm/\w+$", m.path)}
     return processes, [*paths, *snapserve.home.glob("run/*/agent.sock")]
+
+
+def as_nobody(folder, check):
+    if not (pid := os.fork()):
+        try:
+            os.chdir(folder)
+            os.setgid(NOBODY)
+            os.setuid(NOBODY)
+            check()
+            os._exit(0)
+        except BaseException as error:
+            os.write(2, repr(error).encode())
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0
 
 
 def alive(processes):
@@ -172,6 +192,40 @@ class TestTwoReplicas:
         assert (again["id"], again["weights"]) == (victim["id"], "engine image") and not alive(processes)
         assert fleet.snapserve("logs", victim["id"]).stdout.count("Restored and verified") == 2
 
+    def test_the_metrics_have_counted_all_that(self, fleet):
+        found = metrics(fleet.url)
+        assert (found["replicas", "tiny", "serving"], found["standbys", "tiny", "context"]) == (2, 0)
+        assert (found["failures_total", "replica"], found["failures_total", "stream"]) == (1, 0)
+        assert found["load_phase_seconds_count", "tiny", "start", "weights"] >= 3
+        assert found["load_phase_seconds_sum", "tiny", "start", "imports"] > 0 < found["loaded_bytes_total", "store"]
+
+    @pytest.mark.skipif(Path("/proc/self/uid_map").read_text().split()[2] == "1", reason="needs real root")
+    def test_another_user_can_neither_control_the_agent_nor_read_its_memory(self, fleet):
+        processes, paths = belongings(fleet.snapserve)
+        home, agent = fleet.snapserve.home, paths[-1].relative_to(fleet.snapserve.home)
+        private = [f"/proc/{p.pid}/{name}" for p in processes for name in ("mem", "environ", "fd/0")]
+        private += [channel.log_file(Path(), "agent"), *(path for path in paths if path.name != "agent.sock")]
+
+        def is_shut_out():
+            for path in private:
+                with pytest.raises(PermissionError):
+                    os.open(path, os.O_RDONLY)
+            with pytest.raises(SnapserveError, match="belongs to another user"):
+                client.connect(Path())
+
+        def is_hung_up_on():
+            with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(ConnectionError):
+                connection.connect(str(agent))
+                connection.sendall(channel.encode(Stop(name=None)))
+                assert connection.recv(1) == b""
+
+        home.chmod(0o755)
+        as_nobody(home, is_shut_out)
+        for path in (agent, agent.parent):
+            (home / path).chmod(0o777)
+        as_nobody(home, is_hung_up_on)
+        assert len(fleet.snapserve.json("ps")) == 2
+
     def test_a_second_deployment_builds_its_image_and_is_routed_to_by_name(self, fleet, built, tmp_path):
         other = write_llama(tmp_path / "other", llama_tensors(seed=1))
         report = fleet.snapserve.json(
@@ -239,6 +293,40 @@ def test_a_flipped_byte_with_no_source_to_repair_it_fails_and_names_the_tensor(s
         flip_byte(store, image, tensor)
     assert tensor in snapserve("warm", "tiny", *OPTIONS, "--", *VLLM, code=5).stderr
     wait_until(lambda: not snapserve.processes(), 30)
+
+
+def test_a_cramped_host_serves_with_a_warning_each_and_turns_a_flood_away(snapserve, built, tmp_path):
+    """An ordinary user, 64 MB of /dev/shm, no locked memory, 256 open files, and a store with no O_DIRECT."""
+    (ram := tmp_path / "ram").mkdir()
+    cramped = snapserve.confined(
+        f"mount -t tmpfs -o size=64m none /dev/shm; mount -t ramfs none {ram}; cp -r {snapserve.home} {ram}/store; "
+        "ulimit -l 0; ulimit -n 256"
+    )
+    cramped.environment["SNAPSERVE_HOME"] = str(ram / "store")
+
+    async def one(session):
+        body = {"model": "tiny", "prompt": PROMPT, "max_tokens": 12, "temperature": 0, "return_token_ids": True}
+        async with session.post(f"{url}/completions", json=body | {"ignore_eos": True}) as response:
+            answer = await response.json()
+            return answer["choices"][0]["token_ids"][0] if response.ok else answer["error"]["message"]
+
+    async def flood():
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True)) as session:
+            return set(await asyncio.gather(*(one(session) for _ in range(300))))
+
+    with cramped.start("warm", "--foreground", *OPTIONS, "--", *VLLM) as warm:
+        try:
+            url = warm.stdout.readline().strip()
+            assert url, warm.stderr.read()
+            refusal = "The gateway is at its limit of 256 open files. Try again, or raise its `ulimit -Hn`."
+            assert asyncio.run(flood()) == {built.expected[0], refusal}
+            assert tokens(url, "tiny", PROMPT) == built.expected
+            assert not any(count for key, count in metrics(url).items() if key[0] == "failures_total")
+        finally:
+            warm.terminate()
+        said = warm.stderr.read()
+    few_files, no_direct = re.findall("Warning: .*", said)
+    assert "256 files" in few_files and "O_DIRECT" in no_direct and "engine image" in said
 
 
 def test_when_the_agent_is_killed_its_replicas_go_too(snapserve):

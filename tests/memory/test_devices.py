@@ -78,6 +78,16 @@ def test_fill_puts_each_extent_in_its_place_and_touches_nothing_else(device, mem
     assert sum(done) == sizes.sum()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_where_nothing_can_be_pinned_a_fill_is_as_right_and_warns_once(device, memory, tmp_path, monkeypatch, caplog):
+    real = memory.registered
+    monkeypatch.setattr(memory, "registered", lambda address, size: real(0, size))
+    for _ in range(2):
+        test_fill_puts_each_extent_in_its_place_and_touches_nothing_else(device, memory, tmp_path, cached=False)
+    assert caplog.text.count("not pinned") == 1
+
+
 def test_a_file_system_that_refuses_direct_reads_is_read_through_the_cache(tmp_path, monkeypatch):
     import fcntl
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.command import status
+from tests.command import metrics, status, wait_until
 from tests.conftest import HAS_GPU
 from tests.migration.hosts import TEXT, chat, completion, finished, kill, tuned, under_way, undisturbed
 from tests.migration.link import Link
@@ -58,6 +58,8 @@ def test_requests_move_to_a_standby_on_another_host_with_no_prefill(hosts):
     assert (report["requests"], report["recomputed_tokens"]) == (2, 0) and report["bytes"] and report["cache_bytes"]
     assert finished(here, clients) == hosts.expected and set(there.scheduled(there.serving.id)) == {1}
     assert not here.in_state("serving") and undisturbed(here, PAIR) == hosts.expected
+    moved = report["bytes"] + report["cache_bytes"]
+    wait_until(lambda: metrics(there.url).get(("received_bytes_total", "kv", "tcp")) == moved, 10)
     there.assert_nothing_leaks()
 
 

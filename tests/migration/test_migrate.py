@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import snapserve
 from snapserve.fleet.messages import MIGRATION_ROUTE
 from snapserve.migration.messages import STREAM_HEADER
 from tests.checkpoints import write_adapter
-from tests.command import ask, request, status, wait_until
+from tests.command import ask, metrics, request, status, wait_until
 from tests.conftest import HAS_GPU
 from tests.migration.hosts import LORA, TEXT, Client, chat, completion, finished, kill, tuned, under_way, undisturbed
 
@@ -70,7 +71,7 @@ def test_no_client_notices_a_batch_going_there_and_back(host):
     host("scale", 2)
     host("migrate", host.in_state("serving")[0].id)
     *clients, unseeded = under_way(host, [*CASES.values(), completion(temperature=1)])
-    first = host.serving.id
+    first, before = host.serving.id, Counter(metrics(host.url))
     for _ in range(2):
         with host.stopped_before("PREPARE", "migrate", host.serving.id) as command:
             host.let_go("scheduled *")
@@ -78,6 +79,10 @@ def test_no_client_notices_a_batch_going_there_and_back(host):
         assert (report["requests"], report["recomputed_tokens"], report["left"]) == (len(CASES) + 1, 0, 0), command.err
         assert set(wait_until(lambda to=report["destination"]: host.scheduled(to))) == {1}
     assert report["destination"] == first
+    counted = Counter(metrics(host.url)) - before
+    assert counted["moved_requests_total", "copied"] == 2 * (len(CASES) + 1)
+    assert counted["migration_pause_seconds_count",] == counted["load_phase_seconds_count", "m", "wake", "canary"] == 2
+    assert counted["received_bytes_total", "kv", "local"] > report["bytes"]
     for (case, answer), found in zip(expected.items(), finished(host, clients), strict=True):
         assert found == answer, case
     assert unseeded.answer()[1]["completion_tokens"] == 160 == len(unseeded.events) - 1

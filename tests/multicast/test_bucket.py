@@ -14,7 +14,7 @@ from snapserve.multicast.trust import Trust
 from snapserve.snapshot.gc import collect
 from snapserve.snapshot.store import Store
 from tests.checkpoints import MIB, flip_byte, noise, pack_bytes, same_tensors, some_tensors, write_checkpoint
-from tests.command import Command
+from tests.command import Command, samples
 from tests.snapshot.test_store import TUNED, damaged
 
 
@@ -40,6 +40,11 @@ def test_only_missing_chunks_go_up_and_come_down(store, pushed, url, tmp_path):
     assert other.json("pull", "tuned", "--from", url)["hosts"][0]["received"] == changed
     assert same_tensors(snapserve.load_tensors("tuned", store=other.home), TUNED)
     assert Store(other.home).resolve("org/base") == store.resolve("org/base")
+
+
+def test_a_download_is_counted(pushed, url, tmp_path):
+    (host,) = (other := Command(tmp_path / "other")).json("pull", "org/base", "--from", url)["hosts"]
+    assert samples(other("metrics").stdout)["received_bytes_total", "image", "s3"] == host["received"] > 0
 
 
 def test_an_interrupted_push_names_nothing_and_both_ways_go_on_where_they_stopped(store, url, tmp_path, monkeypatch):

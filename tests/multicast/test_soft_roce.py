@@ -9,7 +9,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_transport_suite_and_the_faults_pass_over_rdma():
-    files = ["tests/multicast/with_cards.py", "tests/multicast/test_transports.py"]
+    """The one test that needs a kernel's cgroups to itself comes along."""
+    files = ["tests/multicast/with_cards.py", "tests/multicast/test_transports.py", "tests/memory/with_cgroups.py"]
     pytest = [sys.executable, "-m", "pytest", "-q", "--color=no", "--tb=short", "-pno:cacheprovider", "-pno:xdist"]
     command = [
         ROOT / "scripts/soft-roce",

@@ -1,12 +1,16 @@
 """Real `LLM(...)` engines, each in a process of its own, forked from one that has imported vLLM."""
 
+import ctypes
 import json
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.command import write_release
 from tests.conftest import HAS_GPU
 
 PROMPTS = [[5, 80, 131, 17, 402, 9, 33], list(range(100, 140))]
@@ -50,7 +54,19 @@ def generate(llm, prompts=PROMPTS, **options):
     ]
 
 
-def _child(folder, environment, settings, use):
+def mount_read_only(folder):
+    """For this process alone."""
+    assert ctypes.CDLL(None).unshare(0x20000) == 0
+    for words in (["--make-rprivate", "/"], ["--bind", "-o", "ro", folder, folder]):
+        subprocess.run(["mount", *words], check=True)
+
+
+def pretend_release(folder, version):
+    sys.path.insert(0, str(write_release(folder, version)))
+
+
+def _child(folder, environment, settings, use, first):
+    first()
     os.environ.update(environment)
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
@@ -66,12 +82,12 @@ def _child(folder, environment, settings, use):
     llm.llm_engine.engine_core.shutdown()
 
 
-def run(model, load_format="snapserve", use=generate, environment=None, fails=False, **settings):
+def run(model, load_format="snapserve", use=generate, environment=None, fails=False, first=int, **settings):
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "SNAPSERVE_HOME": os.environ["SNAPSERVE_HOME"]}
     settings = {"model": str(model), "load_format": load_format} | SETTINGS | settings
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        process = _forks.Process(target=_child, args=(folder, variables | (environment or {}), settings, use))
+        process = _forks.Process(target=_child, args=(folder, variables | (environment or {}), settings, use, first))
         process.start()
         try:
             process.join()

@@ -16,7 +16,7 @@ from tests.checkpoints import flip_byte, llama_tensors, write_adapter, write_lla
 from tests.conftest import HAS_GPU
 from tests.hub_models import GPT2, SMOL
 from tests.images import engine_names, rewrite_engine_image
-from tests.plugin.engines import generate, miss_then_hit, run
+from tests.plugin.engines import generate, miss_then_hit, mount_read_only, pretend_release, run
 
 pytestmark = pytest.mark.vllm
 on_the_cpu = pytest.mark.skipif(HAS_GPU, reason="runs where the hub's models and several CPU ranks are at hand")
@@ -145,6 +145,17 @@ def test_a_store_that_cannot_be_written_costs_only_a_warning(store, built, tmp_p
     (tmp_path / "file").touch()
     result = run(built[0], environment={"SNAPSERVE_HOME": str(tmp_path / "file/store")})
     assert result.output == built[1] and "Not a directory" in result.said
+
+
+def test_a_read_only_store_is_restored_from_without_a_warning(store, tiny):
+    hit = run(tiny[0], first=functools.partial(mount_read_only, store.root))
+    assert (hit.output, hit.restored, len(hit.said.splitlines())) == (tiny[1], 1, 1), hit.said
+
+
+def test_on_another_vllm_release_it_loads_as_vllm_does_with_one_warning(store, tiny, tmp_path):
+    other = run(tiny[0], first=functools.partial(pretend_release, tmp_path, "0.99.0"))
+    assert other.output == tiny[1]
+    assert other.said.startswith("No image is used. vLLM 0.99.0 is installed") and "\n" not in other.said
 
 
 def test_a_script_with_the_engine_in_its_own_process_leaves_an_image(store, built):

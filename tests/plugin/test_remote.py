@@ -42,9 +42,13 @@ def empty_host(holder, s3, tmp_path):
     command("stop")
 
 
-@pytest.mark.parametrize("length", [4096, 512], ids=["its engine image", "the source image on a miss, and publishes"])
-def test_plain_vllm_serve_fetches(holder, empty_host, length, url):
-    if length == 512:
+@pytest.mark.parametrize(
+    ("length", "is_bucket"),
+    [(4096, False), (4096, True), (512, True)],
+    ids=["its engine image", "it from a bucket", "the source image on a miss, and publishes"],
+)
+def test_plain_vllm_serve_fetches(holder, empty_host, length, is_bucket, url):
+    if is_bucket:
         Command(holder[2].root)("push", MODEL, "--to", bucket := url)
         empty_host.environment |= {"SNAPSERVE_REMOTE": bucket, "SNAPSERVE_PUBLISH": "1"}
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -14,7 +14,7 @@ import snapserve
 from snapserve.snapshot import dtypes, export, safetensors
 from snapserve.snapshot.checkpoint import read_checkpoint
 from snapserve.snapshot.image import Image
-from tests.checkpoints import noise, some_tensors, write_adapter, write_checkpoint
+from tests.checkpoints import llama_tensors, noise, some_tensors, write_adapter, write_checkpoint, write_llama
 from tests.command import Command
 from tests.snapshot.test_checkpoints import exported
 
@@ -133,6 +133,21 @@ def write_by_hand(path, entries, data=b""):
     text = entries if isinstance(entries, bytes) else json.dumps(entries).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
     return path
+
+
+def test_the_weights_that_a_config_names_count_and_transformers_loads_the_export(store, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    folder, wanted = write_llama(tmp_path / "m", transformers_weights="best.safetensors"), llama_tensors(seed=3)
+    with pytest.raises(snapserve.SnapserveError, match=r"best\.safetensors"):
+        read_checkpoint(folder)
+    save_file(wanted, folder / "best.safetensors")
+    assert "model" in (command := Command(store.root))("snapshot", folder).stderr.partition("Left out")[2]
+    command("export", "m", tmp_path / "out")
+    head = AutoModelForCausalLM.from_pretrained(tmp_path / "out").lm_head.weight
+    assert torch.equal(head.float(), wanted["lm_head.weight"].float())
+    with pytest.raises(snapserve.InputError, match="not weights in its folder"):
+        read_checkpoint(write_llama(tmp_path / "n", transformers_weights="../m/best.safetensors"))
 
 
 def test_every_dtype_comes_back_bit_for_bit(store, tmp_path):

@@ -1,0 +1,120 @@
+"""What replicas need of their host. `warm` stops or warns by these, and `doctor` lists them."""
+
+import importlib.metadata
+import os
+import shutil
+from collections.abc import Iterable
+
+import msgspec
+
+from snapserve.errors import InputError
+from snapserve.memory import limits
+from snapserve.memory.files import reads_directly
+from snapserve.memory.pages import is_on_tmpfs
+from snapserve.units import MIB, format_size
+
+OK, OFF, LIMITED, STOPS = "ok", "off", "limited", "stops"
+VLLM_RELEASE = "0.35"
+FILES_KEPT_BACK, FILES_FOR_A_REQUEST = 128, 3
+"""The gateway leaves the first to the agent. A request has its client, its replica, and the one that it moves to."""
+_FEWEST_FILES, _ENOUGH_FILES = 256, 4096
+# vLLM's rings: one to the ranks, one from each, and one among them. It refuses to make one that does not fit.
+_RING_TO_RANKS, _RING_FROM_A_RANK, _RING_AMONG_RANKS = 160 * MIB, 240 * MIB, 24 * MIB
+_LEAST_SHARED = 256 * MIB
+_LEAST_FOR_A_RANK = {False: 512 * MIB, True: 1536 * MIB}  # Of host memory, on a CPU and on a GPU.
+
+
+class Finding(msgspec.Struct):
+    check: str
+    state: str
+    """OFF is a fast path or a feature that this host lacks, LIMITED earns a warning, and STOPS an error."""
+    detail: str
+    advice: str = ""
+    bytes_a_second: float | None = None
+
+    @property
+    def text(self) -> str:
+        return f"{self.detail} {self.advice}".strip()
+
+
+def enforce(findings: Iterable[Finding]) -> list[str]:
+    """Raises for the first that stops replicas. Returns the warnings."""
+    warnings = []
+    for finding in findings:
+        if finding.state == STOPS:
+            raise InputError(finding.text)
+        warnings += [finding.text] * (finding.state == LIMITED)
+    return warnings
+
+
+def for_replicas(ranks: int, engines: int) -> list[Finding]:
+    return [vllm(), open_files(), shared_memory(ranks, engines)]
+
+
+def version_of(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def vllm() -> Finding:
+    if (version := version_of("vllm")) is None:
+        detail = "Replicas need vLLM, which is not installed."
+        return Finding("vLLM", STOPS, detail, "Install snapserve with its `vllm` extra.")
+    if version.partition("+")[0].split(".")[:2] != VLLM_RELEASE.split("."):
+        detail = f"vLLM {version} is installed, and this release of snapserve works with {VLLM_RELEASE}."
+        return Finding("vLLM", STOPS, detail, f"Run `pip install 'vllm=={VLLM_RELEASE}.*'`.")
+    return Finding("vLLM", OK, f"Version {version}.")
+
+
+def open_files() -> Finding:
+    most = limits.open_files()
+    advice = f"Raise `ulimit -Hn`, or a service's LimitNOFILE, to {_ENOUGH_FILES} or more."
+    if most < _FEWEST_FILES:
+        return Finding("open files", STOPS, f"A process may open {most} files, too few for a replica.", advice)
+    requests = (most - FILES_KEPT_BACK) // FILES_FOR_A_REQUEST
+    detail = f"A process may open {most} files, so the gateway takes {requests} requests at once."
+    return Finding("open files", *((OK, detail) if most >= _ENOUGH_FILES else (LIMITED, detail, advice)))
+
+
+def shared_memory(ranks: int, engines: int) -> Finding:
+    """The rings take their pages as they are used, and a process that finds none gets SIGBUS."""
+    usage = shutil.disk_usage("/dev/shm") if os.access("/dev/shm", os.W_OK) else None
+    most = engines * (_RING_TO_RANKS + ranks * _RING_FROM_A_RANK + _RING_AMONG_RANKS) if ranks > 1 else 64 * MIB
+    advice = f"Give it {-(-most // MIB)} MiB, with Docker's --shm-size or a pod's emptyDir in memory."
+    if usage is None or usage.free < MIB:
+        return Finding("/dev/shm", STOPS, "vLLM needs /dev/shm, which is full or cannot be written.", advice)
+    detail = f"/dev/shm has {format_size(usage.free)} free"
+    if ranks > 1 and usage.free < _LEAST_SHARED:
+        return Finding("/dev/shm", STOPS, f"{detail}, too little for a replica with several ranks.", advice)
+    if ranks > 1 and usage.total < most:
+        return Finding("/dev/shm", LIMITED, f"{detail}, which large messages between ranks could fill.", advice)
+    return Finding("/dev/shm", OK, f"{detail}.")
+
+
+def direct_reads(descriptor: int) -> Finding:
+    """Of the file system that this file is on."""
+    if is_on_tmpfs(descriptor):
+        return Finding("direct reads", OK, "The store is in memory, and needs none.")
+    if reads_directly(descriptor):
+        return Finding("direct reads", OK, "Loads bypass the page cache.")
+    detail = "The store's file system has no O_DIRECT, so loads go through the page cache."
+    return Finding("direct reads", LIMITED, detail, "Put SNAPSERVE_HOME on a local disk.")
+
+
+def memory(ranks: int, on_gpu: bool) -> Finding:
+    """For so many more ranks. Starting them anyway would have the kernel kill one that serves."""
+    left, needed, group = limits.available_memory(), ranks * _LEAST_FOR_A_RANK[on_gpu], limits.memory_limit()
+    detail = f"{format_size(left)} of memory is available"
+    detail += f", under a limit of {format_size(group.limit)} in {group.file}" if group else ""
+    if left < needed:
+        detail += f", and starting takes {format_size(needed)}."
+        return Finding("memory", STOPS, detail, more_memory())
+    return Finding("memory", OK, f"{detail}.")
+
+
+def more_memory() -> str:
+    group = limits.memory_limit()
+    raising = f", or raise the container's memory limit of {format_size(group.limit)}" if group else ""
+    return f"Ask for fewer replicas or standbys{raising}."

@@ -1,0 +1,161 @@
+"""What `doctor` checks and measures on a host."""
+
+import contextlib
+import importlib.metadata
+import os
+import resource
+import shutil
+import socket
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from snapserve.errors import SnapserveError
+from snapserve.fleet import channel, client, conditions, gpus
+from snapserve.fleet.conditions import LIMITED, OFF, OK, STOPS, Finding
+from snapserve.fleet.messages import ListReplicas, Report
+from snapserve.memory.device import Extents
+from snapserve.memory.files import DataFile
+from snapserve.memory.host import HOST
+from snapserve.memory.pages import PAGE, Mapping
+from snapserve.multicast import cards
+from snapserve.snapshot.packs import list_packs
+from snapserve.snapshot.store import Store
+from snapserve.units import MIB, format_size
+
+_SAMPLE = 256 * MIB
+_AGENT_SECONDS = 5
+
+
+def examine(home: Path, port: int) -> Iterator[Finding]:
+    yield conditions.vllm()
+    yield _plugin()
+    yield from _tried("store", lambda: [_store(home)], STOPS)
+    yield from _tried("disk", lambda: _disk(Store(home)), LIMITED)
+    yield from _tried("user", lambda: [_user(home)], STOPS)
+    yield _port(home, port)
+    yield conditions.open_files()
+    yield _shared_memory()
+    yield conditions.memory(1, on_gpu=gpus.has_driver())
+    yield from _tried("GPUs", _gpus, STOPS)
+    yield from _rdma()
+    for check, package, extra in (("buckets", "obstore", "s3"), ("Ray", "ray", "ray")):
+        version = conditions.version_of(package)
+        missing = OFF, f"{package} is not installed.", f"Install snapserve with its `{extra}` extra."
+        yield Finding(check, *((OK, f"{package} {version}.") if version else missing))
+
+
+def _tried(check: str, find: Callable[[], list[Finding]], otherwise: str) -> list[Finding]:
+    try:
+        return find()
+    except (SnapserveError, OSError) as error:
+        return [Finding(check, otherwise, f"{str(error).rstrip('.')}.")]
+
+
+def _plugin() -> Finding:
+    if "snapserve" not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
+        return Finding("plugin", STOPS, "vLLM cannot find it.", "Install snapserve with pip, beside vLLM.")
+    if "snapserve" not in os.environ.get("VLLM_PLUGINS", "snapserve").split(","):
+        return Finding("plugin", LIMITED, "VLLM_PLUGINS hides it from `vllm serve`.", "Add `snapserve` there.")
+    return Finding("plugin", OK, "`--load-format snapserve` is known.")
+
+
+def _store(home: Path) -> Finding:
+    store = Store(home)
+    store.check_writable()
+    detail = f"{home} has {format_size(shutil.disk_usage(store.nearest_folder).free)} free."
+    if store.exists and any(folder.stat().st_mode & stat.S_IWOTH for folder in (home, store.images, store.views)):
+        detail += " Any user can write to it, and so run code in its replicas."
+        return Finding("store", LIMITED, detail, "Run `chmod -R o-w` on it.")
+    return Finding("store", OK, detail)
+
+
+def _disk(store: Store) -> list[Finding]:
+    with _sample(store) as file, contextlib.closing(DataFile(file.fileno(), warns=False)) as data:
+        size = min(os.fstat(file.fileno()).st_size, _SAMPLE) // PAGE * PAGE
+        os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
+        with contextlib.closing(Mapping(size)) as memory:
+            memory.populate(0, size)
+            one, started = np.ones(1, np.int64), time.perf_counter()
+            HOST.fill(Extents([data], 0 * one, 0 * one, size * one, memory.address * one))
+            rate = size / (time.perf_counter() - started)
+        speed = Finding("disk", OK, f"It reads {format_size(rate)}/s, over {format_size(size)}.", "", rate)
+        return [speed, conditions.direct_reads(file.fileno())]
+
+
+@contextlib.contextmanager
+def _sample(store: Store) -> Iterator[BinaryIO]:
+    """A new file with no name, or where none can be written the largest pack."""
+    folder = store.nearest_folder
+    if not store.is_writable:
+        if not (packs := list_packs(store)):
+            raise SnapserveError("There is nothing to measure it with")
+        with max(packs, key=lambda pack: pack.stat().st_size).open("rb") as pack:
+            yield pack
+        return
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for _ in range(max(min(_SAMPLE, shutil.disk_usage(folder).free // 4) // MIB, 1)):
+            file.write(os.urandom(MIB))
+        file.flush()
+        os.fsync(file.fileno())
+        yield file
+
+
+def _user(home: Path) -> Finding:
+    channel.check_own(home)
+    detail = f"Only user {os.getuid()} and root can reach the agent."
+    if os.getuid() and resource.getrlimit(resource.RLIMIT_NICE)[0] in range(20):
+        detail += " Standbys start at full priority, because it could not be raised again."
+    return Finding("user", OK, detail)
+
+
+def _port(home: Path, port: int) -> Finding:
+    with contextlib.suppress(SnapserveError, OSError):
+        if connection := client.connect_to_any(home):
+            with connection:
+                connection.socket.settimeout(_AGENT_SECONDS)
+                if url := connection.ask(ListReplicas(), Report).url:
+                    return Finding("port", OK, f"The gateway is at {url}.")
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        detail = f"Port {port} cannot be used: {os.strerror(error.errno or 0)}."
+        return Finding("port", STOPS, detail, "Give `warm` another --port.")
+    return Finding("port", OK, f"Port {port} is free.")
+
+
+def _shared_memory() -> Finding:
+    alone, in_pairs = conditions.shared_memory(1, 1), conditions.shared_memory(2, 1)
+    if alone.state == OK != in_pairs.state:
+        return Finding(alone.check, LIMITED, f"{in_pairs.detail} One rank needs none.", in_pairs.advice)
+    return alone
+
+
+def _gpus() -> list[Finding]:
+    if not gpus.has_driver():
+        return [Finding("GPUs", OFF, "There is no NVIDIA driver, so replicas run on the CPU.")]
+    if conditions.version_of("vllm") and gpus.is_cpu_build():
+        return [Finding("GPUs", OFF, "torch is a CPU build.", "Install one for CUDA.")]
+    from snapserve.fleet import gpu_examination
+
+    return list(gpu_examination.examine())
+
+
+def _rdma() -> list[Finding]:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    detail = f"`ulimit -l` is {'unlimited' if limit == resource.RLIM_INFINITY else format_size(limit)}"
+    try:
+        memlock = Finding("memlock", OK, f"{detail}, and an RDMA lane may have {cards.depth()} chunks in flight.")
+    except cards.NoRdma:
+        memlock = Finding("memlock", OFF, f"{detail}, too little for RDMA.", "Raise it to `unlimited`.")
+    try:
+        names = ", ".join(f"{card.name} port {card.port}" for card in cards.cards())
+        cards.depth()
+    except cards.NoRdma as error:
+        return [memlock, Finding("RDMA", OFF, f"Transfers use TCP, because {error}.")]
+    return [memlock, Finding("RDMA", OK, f"{names}.")]

@@ -1,0 +1,116 @@
+"""A host's counts. Commands, nodes, engines and the agent all add to one small file, and any of them can show it."""
+
+import bisect
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+
+from snapserve import settings
+
+_LOCK_SECONDS = 0.1  # A count is not worth a stream's waiting for longer.
+Table = dict[str, dict[str, list[float]]]
+"""By metric, and then by its labels as JSON: the sum, and for a histogram the count in each bucket."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    meaning: str
+    labels: tuple[str, ...] = ()
+    known: tuple[str, ...] = ()
+    """Values of its one label that are shown from the start, so that their first rise is seen."""
+    buckets: tuple[float, ...] = ()
+    """It is a histogram if it has any."""
+
+    def add(self, amount: float, *labels: str, home: Path | None = None) -> None:
+        self.add_all({labels: amount}, home)
+
+    def add_all(self, amounts: Mapping[tuple[str, ...], float], home: Path | None = None) -> None:
+        """Never fails. A store that cannot be written keeps no counts."""
+        home = home or settings.home()
+        try:
+            with _changing(home) as table:
+                for labels, amount in amounts.items():
+                    row = table.setdefault(self.name, {}).setdefault(_key(labels), self._zeros)
+                    if len(row) != len(self._zeros):  # Of another release.
+                        row[:] = self._zeros
+                    row[0] += amount
+                    if self.buckets:
+                        row[1 + bisect.bisect_left(self.buckets, amount)] += 1
+        except OSError as error:
+            logging.getLogger("snapserve").debug("%s was not counted: %s", self.name, error)
+
+    def rows(self, table: Table) -> dict[tuple[str, ...], list[float]]:
+        rows = {(value,): self._zeros for value in self.known} if self.labels else {(): self._zeros}
+        stored = {tuple(msgspec.json.decode(key)): row for key, row in table.get(self.name, {}).items()}
+        return rows | {key: row for key, row in stored.items() if len(row) == len(self._zeros)}
+
+    @property
+    def _zeros(self) -> list[float]:
+        return [0.0] * (2 + len(self.buckets) if self.buckets else 1)
+
+
+LOAD_SECONDS = Metric(
+    "snapserve_load_phase_seconds",
+    "Time in each phase of a replica's start or wake.",
+    ("deployment", "how", "phase"),
+    buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640),
+)
+LOADED_BYTES = Metric(
+    "snapserve_loaded_bytes_total",
+    "Weights put into replicas' memory, by where they came from.",
+    ("tier",),
+    known=("pinned", "store", "network", "gpudirect"),
+)
+RECEIVED_BYTES = Metric(
+    "snapserve_received_bytes_total", "Images and KV blocks that have arrived here.", ("content", "transport")
+)
+PAUSE_SECONDS = Metric(
+    "snapserve_migration_pause_seconds",
+    "From a migration's last step at the source to its commit.",
+    buckets=(0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5),
+)
+MOVED_REQUESTS = Metric(
+    "snapserve_moved_requests_total",
+    "Requests that went on in another replica.",
+    ("how",),
+    known=("copied", "recomputed", "resumed"),
+)
+FAILURES = Metric(
+    "snapserve_failures_total",
+    "What has gone wrong.",
+    ("kind",),
+    known=("start", "replica", "wake", "canary", "damage", "transfer", "migration", "checkpoint", "stream"),
+)
+ALL = (LOAD_SECONDS, LOADED_BYTES, RECEIVED_BYTES, PAUSE_SECONDS, MOVED_REQUESTS, FAILURES)
+
+
+def read(home: Path) -> Table:
+    try:
+        return msgspec.json.decode(_file(home).read_bytes(), type=Table)
+    except (OSError, ValueError):  # Prometheus takes counts that start again.
+        return {}
+
+
+def _file(home: Path) -> Path:
+    return settings.run_folder(home) / "metrics.json"
+
+
+def _key(labels: tuple[str, ...]) -> str:
+    return msgspec.json.encode(labels).decode()
+
+
+@contextlib.contextmanager
+def _changing(home: Path) -> Iterator[Table]:
+    path = _file(home)
+    for folder in (path.parent.parent, path.parent):  # But not the store itself.
+        folder.mkdir(exist_ok=True, mode=0o700 if folder == path.parent else 0o777)
+    with FileLock(path.with_suffix(".lock")).acquire(_LOCK_SECONDS, poll_interval=0.002):
+        yield (table := read(home))
+        (draft := path.with_suffix(".draft")).write_bytes(msgspec.json.encode(table))
+        draft.replace(path)
