@@ -142,7 +142,8 @@ def test_the_weights_that_a_config_names_count_and_transformers_loads_the_export
     with pytest.raises(snapserve.SnapserveError, match=r"best\.safetensors"):
         read_checkpoint(folder)
     save_file(wanted, folder / "best.safetensors")
-    assert "model" in (command := Command(store.root))("snapshot", folder).stderr.partition("Left out")[2]
+    command = Command(store.root)
+    assert "model" in command("snapshot", folder).stderr.partition("Left out")[2]
     command("export", "m", tmp_path / "out")
     head = AutoModelForCausalLM.from_pretrained(tmp_path / "out").lm_head.weight
     assert torch.equal(head.float(), wanted["lm_head.weight"].float())
