@@ -95,13 +95,19 @@ class Load:
 
 
 class Operator:
-    def __init__(self, home: Path, load: Load, seed: int) -> None:
-        self._home, self._load, self._random = home, load, random.Random(seed)
+    def __init__(self, home: Path, model: str, arguments: list[str], seed: int) -> None:
+        self._home, self._model, self._arguments, self._random = home, model, arguments, random.Random(seed)
+        self.load: Load
         self._killed_at = 0.0
         self.done = Counter[str]()
 
     def run(self, *words: object) -> Any:
         return json.loads(snapserve(words[0], "--json", *words[1:], home=self._home))
+
+    def warm(self, replicas: int = 2, standbys: int = 1) -> str:
+        options = ["--name", NAME, "--port=0", *["--share-gpu"] * bool(gpus.usable_gpus())]
+        options += [f"--replicas={replicas}", f"--standby={standbys}"]
+        return str(self.run("warm", self._model, *options, "--", *self._arguments)["url"])
 
     def in_state(self, *states: str) -> list[dict[str, Any]]:
         return [replica for replica in self.run("ps") if replica["state"] in states]
@@ -132,7 +138,7 @@ class Operator:
 
     def kill(self) -> None:
         """No stream meets two kills, because its fourth ends it. The oldest engine is spared, to show its growth."""
-        wait_until(lambda: min(self._load.began.values()) > self._killed_at)
+        wait_until(lambda: min(self.load.began.values()) > self._killed_at)
         replicas = sorted(self.in_state("serving", "standby"), key=lambda r: psutil.Process(r["pid"]).create_time())
         victim, serving = self._random.choice(replicas[1:] or replicas), len(self.in_state("serving"))
         os.killpg(victim["pid"], signal.SIGKILL)
@@ -141,9 +147,11 @@ class Operator:
         self.run("scale", serving)
 
     def measure(self) -> dict[str, float]:
-        """With no load, two replicas and a standby."""
+        """With three standbys, because the memory of a replica depends on how much of its KV cache it has used."""
         self.run("scale", 2)
         wait_until(lambda: sorted(r["state"] for r in self.run("ps")) == ["serving", "serving", "standby"])
+        self.warm(replicas=0, standbys=3)
+        wait_until(lambda: [replica["state"] for replica in self.run("ps")] == ["standby"] * 3)
         time.sleep(5)  # For idle connections to close.
         with client.connect_or_fail(self._home) as connection:
             agent = psutil.Process(channel.peer(connection.socket)[0])
@@ -170,6 +178,7 @@ def soak(operator: Operator, load: Load, seconds: float) -> list[str]:
     """Returns what is wrong."""
     samples = []
     for third in range(3):
+        operator.warm()
         with load.running():
             until = time.monotonic() + seconds / 3
             while time.monotonic() < until:
@@ -192,11 +201,10 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=4)
     at = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     given, arguments = parser.parse_args(sys.argv[1:at]), sys.argv[at + 1 :]
-    options = ["--name", NAME, "--replicas=2", "--standby=1", "--port=0", *["--share-gpu"] * bool(gpus.usable_gpus())]
+    operator = Operator(given.folder, given.model, arguments, given.seed)
     try:
-        url = snapserve("warm", given.model, *options, "--", *arguments, home=given.folder).strip()
-        load = Load(url, given.clients)
-        wrong = soak(Operator(given.folder, load, given.seed), load, 60 * given.minutes)
+        operator.load = Load(operator.warm(), given.clients)
+        wrong = soak(operator, operator.load, 60 * given.minutes)
         counts = snapserve("metrics", home=given.folder).splitlines()
         print(*(line for line in counts if line.startswith(("snapserve_moved", "snapserve_failures"))), sep="\n")
     finally:

@@ -1,6 +1,5 @@
 """vLLM's worker and sleep backend, for engines that the node agent starts and puts on standby."""
 
-import ctypes
 import functools
 import logging
 import os
@@ -66,7 +65,7 @@ class _OnCpu(_OnEither):
         residency.release_all()
         for storage in (cache.untyped_storage() for cache in upstream.kv_caches(self)):
             pages.discard(storage.data_ptr(), storage.nbytes())
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        pages.trim_heap()
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         pass

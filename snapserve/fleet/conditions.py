@@ -47,7 +47,7 @@ def enforce(findings: Iterable[Finding]) -> list[str]:
     return warnings
 
 
-def for_replicas(ranks: int, engines: int) -> list[Finding]:
+def for_replicas(ranks: int, engines: int = 1) -> list[Finding]:
     return [vllm(), open_files(), shared_memory(ranks, engines)]
 
 

@@ -18,6 +18,7 @@ from snapserve.fleet.agent import Agent
 from snapserve.fleet.messages import Done, FromWorker, ListReplicas, Message, Scale, Stop, Warm
 from snapserve.fleet.server import FIRST_REQUEST_SECONDS, Link, Server, listening
 from snapserve.memory.limits import allow_more_open_files
+from snapserve.memory.pages import use_one_heap
 from snapserve.migration.messages import Seek, Visit
 from snapserve.snapshot.store import Store
 
@@ -131,6 +132,7 @@ def main(home: Path) -> None:
     os.chdir("/")
     os.environ["SNAPSERVE_HOME"] = str(home)
     allow_more_open_files()
+    use_one_heap()
     channel.make_run_folder(home)
     with (settings.run_folder(home) / "agent.lock").open("w") as lock:
         try:

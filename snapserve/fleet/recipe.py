@@ -58,7 +58,7 @@ class Recipe:
         self.request, self._source, self._view = request, source, view
         self.arguments = Arguments(request.arguments, Path(request.folder))
         self.arguments.check()
-        conditions.enforce(conditions.for_replicas(self.arguments.ranks, 1))
+        conditions.enforce(conditions.for_replicas(self.arguments.ranks))
         self.served_names = self.arguments.values("served-model-name") or [request.name]
         self._part = main_part(source)
         self._cpu_settings = {} if request.gpus else self._fit_cpu()

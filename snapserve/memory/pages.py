@@ -9,6 +9,7 @@ PAGE = 4096
 HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+_M_ARENA_MAX = -8
 _TMPFS_MAGIC = 0x01021994
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,6 +40,17 @@ def discard(address: int, size: int) -> None:
     """Give the whole pages inside a private range back to the kernel. They read as zeros afterwards."""
     start = round_up(address, mmap.PAGESIZE)
     _libc.madvise(start, max(address + size - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+
+
+def use_one_heap() -> None:
+    """glibc gives threads heaps of their own, whose ends `trim_heap` cannot give back. Call it before any starts."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def trim_heap() -> None:
+    """Give what has been freed back to the kernel."""
+    getattr(_libc, "malloc_trim", int)(0)
 
 
 def is_on_tmpfs(descriptor: int) -> bool:

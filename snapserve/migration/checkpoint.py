@@ -11,6 +11,7 @@ import numpy as np
 
 from snapserve.errors import DamagedError, InputError
 from snapserve.memory.host import HOST
+from snapserve.memory.pages import trim_heap
 from snapserve.migration.messages import Change, Contents, Facts, Keys
 from snapserve.migration.parcel import Parcel, split
 from snapserve.snapshot import engine, manifest, removal
@@ -59,6 +60,7 @@ class Writer:
 
     def close(self) -> None:
         self._writer.__exit__()
+        trim_heap()  # The agent lives long, and would keep what the blocks have passed through.
 
     def add_blocks(self, keys: Keys, parcels: list[Parcel]) -> None:
         self._record.keys += keys
