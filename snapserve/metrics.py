@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,8 @@ class Metric:
         """Never fails. A store that cannot be written keeps no counts."""
         home = home or settings.home()
         try:
+            if os.getuid() == 0 and os.stat(home).st_uid and not settings.run_folder(home).exists():
+                return  # Root's folder would shut the store's own user out.
             with _changing(home) as table:
                 for labels, amount in amounts.items():
                     row = table.setdefault(self.name, {}).setdefault(_key(labels), self._zeros)
@@ -108,8 +111,8 @@ def _key(labels: tuple[str, ...]) -> str:
 @contextlib.contextmanager
 def _changing(home: Path) -> Iterator[Table]:
     path = _file(home)
-    for folder in (path.parent.parent, path.parent):  # But not the store itself.
-        folder.mkdir(exist_ok=True, mode=0o700 if folder == path.parent else 0o777)
+    path.parent.parent.mkdir(exist_ok=True)  # But not the store itself.
+    path.parent.mkdir(exist_ok=True, mode=0o700)
     with FileLock(path.with_suffix(".lock")).acquire(_LOCK_SECONDS, poll_interval=0.002):
         yield (table := read(home))
         (draft := path.with_suffix(".draft")).write_bytes(msgspec.json.encode(table))

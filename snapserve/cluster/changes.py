@@ -15,10 +15,9 @@ from snapserve.cluster.errands import ranks_of
 from snapserve.cluster.members import Member
 from snapserve.cluster.messages import Resolve, Spec
 from snapserve.cluster.plan import State
-from snapserve.cluster.supply import Say
 from snapserve.errors import InputError, SnapserveError, error_for
 from snapserve.fleet import naming
-from snapserve.fleet.messages import Done, Event, Policy, Report, Scale, Stop, Warm
+from snapserve.fleet.messages import Done, Event, Policy, Report, Say, Scale, Stop, Warm
 
 _STOP_SECONDS = 90
 

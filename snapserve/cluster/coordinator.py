@@ -19,12 +19,12 @@ from snapserve.cluster.members import Member, Members
 from snapserve.cluster.messages import Loads, Lodge, NodeState, Routes, Spec, Wishes
 from snapserve.cluster.plan import Engine, State
 from snapserve.cluster.platform import KeeperGone, Platform
-from snapserve.cluster.supply import Say, Supply
+from snapserve.cluster.supply import Supply
 from snapserve.errors import SnapserveError
 from snapserve.fleet import channel
 from snapserve.fleet.demand import Demand
 from snapserve.fleet.ledger import NoRoom
-from snapserve.fleet.messages import CHECKPOINTED, Event, Lodger, Warm
+from snapserve.fleet.messages import CHECKPOINTED, Event, Lodger, Say, Warm
 
 logger = logging.getLogger("snapserve")
 

@@ -9,10 +9,9 @@ import msgspec
 from snapserve.cluster import changes, messages, moves, routes, tenants
 from snapserve.cluster.coordinator import Coordinator
 from snapserve.cluster.members import Member
-from snapserve.cluster.supply import Say
 from snapserve.errors import InputError, SnapserveError
 from snapserve.fleet import messages as fleet
-from snapserve.fleet.messages import Done, Logs, ReadLogs, Warm
+from snapserve.fleet.messages import Done, Logs, ReadLogs, Say, Warm
 from snapserve.fleet.server import failure_of
 
 

@@ -10,10 +10,9 @@ from snapserve.cluster.errands import Errand
 from snapserve.cluster.members import Member
 from snapserve.cluster.messages import Spec
 from snapserve.cluster.plan import Engine, State
-from snapserve.cluster.supply import Say
 from snapserve.errors import InputError, SnapserveError
 from snapserve.fleet import naming
-from snapserve.fleet.messages import Drain, Drained, Event, Lodger, Migrate, Migrated
+from snapserve.fleet.messages import Drain, Drained, Event, Lodger, Migrate, Migrated, Say
 
 _PATIENCE_SECONDS = 1800  # For an engine to start.
 

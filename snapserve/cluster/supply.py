@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -12,12 +12,11 @@ import msgspec
 from snapserve.cluster.members import Member, Members
 from snapserve.cluster.messages import Expect, Resolve, Resolved, Send, Sent
 from snapserve.errors import NotFoundError, SnapserveError
-from snapserve.fleet.messages import Event
+from snapserve.fleet.messages import Event, Say
 from snapserve.units import count
 
 logger = logging.getLogger("snapserve")
 
-Say = Callable[[Event], None]
 _GATHERING_SECONDS = 0.3
 
 

@@ -9,9 +9,8 @@ from snapserve.cluster.errands import Errand
 from snapserve.cluster.members import Member
 from snapserve.cluster.messages import Disengage, Engage, Engaged, Fetch, Resolve, Resolved, Spec
 from snapserve.cluster.plan import State
-from snapserve.cluster.supply import Say
 from snapserve.errors import SnapserveError
-from snapserve.fleet.messages import Done
+from snapserve.fleet.messages import Done, Say
 
 
 async def engage(cluster: Coordinator, request: Engage, member: Member, say: Say) -> Engaged:

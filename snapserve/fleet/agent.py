@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 import msgspec
 
@@ -13,7 +13,7 @@ from snapserve.fleet import naming, rollout
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.gateway import Gateway
-from snapserve.fleet.messages import Done, Event, FromWorker, Report, Scale, Stop, Warm
+from snapserve.fleet.messages import Done, Event, FromWorker, Report, Say, Scale, Stop, Warm
 from snapserve.fleet.recipe import Recipe
 from snapserve.fleet.replica import Host, Replica
 from snapserve.fleet.revision import Revision
@@ -26,7 +26,6 @@ from snapserve.snapshot.view import write_view
 
 logger = logging.getLogger("snapserve")
 
-Say = Callable[[Event], None]
 _BALANCE_SECONDS = 0.5
 _RETRY_SECONDS = 10
 

@@ -21,12 +21,6 @@ AGENT, CLUSTER, GATEWAY = "agent", "cluster", "gateway"
 """Those that listen on a socket in the run folder."""
 
 
-def check_own(home: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if run_folder(home).stat().st_uid != os.getuid():
-            raise foreign(home)
-
-
 def foreign(home: Path) -> SnapserveError:
     return SnapserveError(f"The node agent of {home} belongs to another user. Set SNAPSERVE_HOME to your own folder.")
 
@@ -34,8 +28,10 @@ def foreign(home: Path) -> SnapserveError:
 def make_run_folder(home: Path) -> None:
     """Only its owner may enter, because the logs can hold prompts."""
     run_folder(home).mkdir(parents=True, exist_ok=True, mode=0o700)
-    check_own(home)
-    run_folder(home).chmod(0o700)
+    try:
+        run_folder(home).chmod(0o700)
+    except PermissionError:
+        raise foreign(home) from None
     (run_folder(home) / "logs").mkdir(exist_ok=True)
 
 

@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from snapserve import settings
 from snapserve.errors import SnapserveError
 from snapserve.fleet import channel, client, conditions, gpus
 from snapserve.fleet.conditions import LIMITED, OFF, OK, STOPS, Finding
@@ -107,7 +108,8 @@ def _sample(store: Store) -> Iterator[BinaryIO]:
 
 
 def _user(home: Path) -> Finding:
-    channel.check_own(home)
+    if (folder := settings.run_folder(home)).exists() and not os.access(folder, os.R_OK):
+        raise channel.foreign(home)
     detail = f"Only user {os.getuid()} and root can reach the agent."
     if os.getuid() and resource.getrlimit(resource.RLIMIT_NICE)[0] in range(20):
         detail += " Standbys start at full priority, because it could not be raised again."
@@ -141,9 +143,11 @@ def _gpus() -> list[Finding]:
         return [Finding("GPUs", OFF, "There is no NVIDIA driver, so replicas run on the CPU.")]
     if conditions.version_of("vllm") and gpus.is_cpu_build():
         return [Finding("GPUs", OFF, "torch is a CPU build.", "Install one for CUDA.")]
-    from snapserve.fleet import gpu_examination
-
-    return list(gpu_examination.examine())
+    try:
+        from snapserve.fleet import gpu_examination
+    except ImportError as error:
+        return [Finding("GPUs", STOPS, f"{error.name} is missing.", "Install snapserve with its `cuda` extra.")]
+    return gpu_examination.examine()
 
 
 def _rdma() -> list[Finding]:

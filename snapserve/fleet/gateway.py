@@ -86,9 +86,9 @@ class Gateway:
         try:
             if request.path in ("/health", "/ready") or (request.path == "/ping" and not self._serving()):
                 return self._readiness(request)
-            self._check_room()
             if request.path == "/metrics":
                 return await self._metrics()
+            self._check_room()
             allowed = self._allowed(request)
             if request.path == "/v1/models" and request.method == "GET":
                 return await self._models(allowed)

@@ -29,15 +29,21 @@ _WITH_A_CONTEXT = (
 )
 
 
-def examine() -> Iterator[Finding]:
+def examine() -> list[Finding]:
+    try:
+        return list(_examine())
+    except pynvml.NVMLError as error:
+        raise SnapserveError(f"NVML failed: {error}. Check the driver with `nvidia-smi`.") from None
+
+
+def _examine() -> Iterator[Finding]:
     if not visible_gpus():
         raise InputError(gpus.none_is_visible())
     yield _pinned_budget()
     memory = gpus.memory([gpu.uuid for gpu in visible_gpus()])
     roomy = [gpu for gpu in visible_gpus() if memory[gpu.uuid][0] >= _LEAST_FREE]
     for gpu in visible_gpus():
-        name, (number, _) = f"GPU {gpu.ordinal}", _place(gpu)
-        free = format_size(memory[gpu.uuid][0])
+        name, number, free = f"GPU {gpu.ordinal}", _place(gpu)[0], format_size(memory[gpu.uuid][0])
         yield Finding(name, OK, f"{gpu.name}, {gpu.uuid}, number {number} in nvidia-smi, with {free} free.")
         try:
             yield from _try_out(gpu) if gpu in roomy else [Finding(f"{name} PCIe", OFF, "It is too full to measure.")]
@@ -69,7 +75,7 @@ def _place(gpu: Gpu) -> tuple[int, tuple[int, int, int] | None]:
 
 
 def _try_out(gpu: Gpu) -> Iterator[Finding]:
-    device, name, one = cuda_device(gpu.uuid), f"GPU {gpu.ordinal}", np.ones(1, np.int64)
+    device, name = cuda_device(gpu.uuid), f"GPU {gpu.ordinal}"
     with contextlib.ExitStack() as held:
         memory = held.enter_context(contextlib.closing(Mapping(_SAMPLE)))
         view(memory.address, _SAMPLE)[:] = os.urandom(MIB) * (_SAMPLE // MIB)
@@ -86,7 +92,7 @@ def _try_out(gpu: Gpu) -> Iterator[Finding]:
         held.callback(os.close, descriptor := arena.share())
         shared = held.enter_context(contextlib.closing(device.map_arena(descriptor, _SAMPLE)))
         offsets = np.arange(0, _SAMPLE, MIB)
-        sizes = MIB * one.repeat(len(offsets))
+        sizes = np.full(len(offsets), MIB)
         if (device.checksums(shared.address + offsets, sizes) != HOST.checksums(memory.address + offsets, sizes)).any():
             raise SnapserveError("What was copied to it does not match its hash. Check the GPU and its slot.")
         yield Finding(f"{name} arenas", OK, "Memory can be shared, and is verified on the GPU.")

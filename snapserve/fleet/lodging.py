@@ -5,10 +5,10 @@ import math
 
 from snapserve.errors import NotFoundError
 from snapserve.fleet import messages
-from snapserve.fleet.agent import Agent, Say, attended
+from snapserve.fleet.agent import Agent, attended
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.growth import Growth
-from snapserve.fleet.messages import KEPT, Done, Lodger, Lodgers
+from snapserve.fleet.messages import KEPT, Done, Lodger, Lodgers, Say
 from snapserve.fleet.replica import Replica
 
 

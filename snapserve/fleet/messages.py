@@ -1,5 +1,7 @@
 """Everything that crosses the node agent's socket."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from snapserve.errors import InputError
@@ -314,6 +316,9 @@ class Event(_Tagged):
     text: str
     replica: str | None = None
     """Set when `text` is the phase that this replica has entered."""
+
+
+Say = Callable[[Event], None]
 
 
 class Failure(_Tagged):

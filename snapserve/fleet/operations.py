@@ -8,9 +8,9 @@ import msgspec
 from snapserve import metrics
 from snapserve.errors import InputError, SnapserveError, error_for
 from snapserve.fleet import checkpoints, messages, moves, shares
-from snapserve.fleet.agent import Agent, Say, attended
+from snapserve.fleet.agent import Agent, attended
 from snapserve.fleet.deployment import Deployment
-from snapserve.fleet.messages import LOAD_ADAPTER, Warm
+from snapserve.fleet.messages import LOAD_ADAPTER, Say, Warm
 from snapserve.migration.checkpoint import Checkpoint
 from snapserve.snapshot.image import Image
 

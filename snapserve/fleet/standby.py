@@ -110,7 +110,10 @@ async def wake(replica: "Replica", revision: Revision) -> None:
                 f"Standby {replica.id} did not wake: {str(error).rstrip('.')}. It is being replaced; try again."
             ) from None
         replica.become("standby" if no_weights else "serving")
-    metrics.FAILURES.add(1, "wake") if no_weights else replica.count_phases("wake")
+    if no_weights:
+        metrics.FAILURES.add(1, "wake")
+    else:
+        replica.count_phases("wake")
     if isinstance(no_weights, DamagedError):
         revision.doubt()
         raise DamagedError(f"Standby {replica.id} did not wake. {no_weights.cause} Try again, which repairs it.")

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from snapserve.errors import DamagedError
-from snapserve.memory.pages import PAGE
+from snapserve.memory.pages import PAGE, round_up
 from snapserve.multicast.bucket import Bucket, Places
 from snapserve.multicast.bundle import Bundle, Member, Table
 from snapserve.multicast.push import SOURCE, Outcome
@@ -60,7 +60,7 @@ def _send(stock: Stock, chunks: np.ndarray, bucket: Bucket) -> str:
         if not (stock.read(chunk, data.ctypes.data + at) and stock.is_right(chunk, data[at : at + size].data)):
             raise DamagedError(f"The data of {table.owners(chunk)} is damaged here. Run `snapserve verify --repair`.")
         rows.append((table.digest(chunk), at, size))
-        data[at + size : (end := at + -(-size // PAGE) * PAGE)] = 0
+        data[at + size : (end := at + round_up(size))] = 0
         at = end
     return bucket.add_pack(data[:at].data, rows)
 
