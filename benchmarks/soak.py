@@ -34,8 +34,9 @@ _SAMPLING: list[dict[str, Any]] = [
     {"temperature": 1, "seed": 11, "n": 2},
 ]
 _QUESTIONS = [
-    (route, asked | sampling | {"max_tokens": 60 + 20 * number})
+    (route, asked | sampling | {"max_tokens": tokens})
     for number, sampling in enumerate(_SAMPLING)
+    for tokens in (2, 60 + 20 * number)  # The short ones are often at their very start or end.
     for route, asked in (
         ("completions", {"prompt": _STORY * (1 + 2 * number)}),
         ("chat/completions", {"messages": [{"role": "user", "content": _STORY}]}),

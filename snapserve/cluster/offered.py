@@ -18,8 +18,6 @@ from snapserve.fleet.stream import Stream
 from snapserve.multicast.transport import AUTO
 from snapserve.multicast.trust import Trust
 
-_STALE_SECONDS = 3
-
 
 def replica_at(route: Route, token: bytes) -> RemoteReplica:
     peers = Peers([], token, Trust.configured().needs_tls, AUTO)
@@ -114,11 +112,7 @@ class Offered:
         """The coordinator asks."""
 
     async def take(self, suits: Suits) -> Place | None:
-        """When no replica suits, that is believed only once the routes have had time to say that one has died."""
-        deadline = time.monotonic() + _STALE_SECONDS
-        while not (place := await self.line.take(suits)) and self.serving and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
-        return place
+        return await self.line.take(suits)
 
     def give_back(self, place: Place) -> None:
         self.line.give_back(place)

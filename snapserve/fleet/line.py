@@ -2,12 +2,15 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from snapserve.fleet import routing
 from snapserve.fleet.places import Place
+
+_STALE_SECONDS = 3
 
 
 class Full(Exception):
@@ -50,6 +53,13 @@ class Line:
 
     async def take(self, suits: Callable[[Place], bool]) -> Place | None:
         """A replica, with the request counted as running on it until `give_back`. None if none is to be had."""
+        # One that has just died still counts as serving, so its successor is not expected yet.
+        deadline = time.monotonic() + _STALE_SECONDS
+        while not (place := await self._wait(suits)) and self._served.places and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        return place
+
+    async def _wait(self, suits: Callable[[Place], bool]) -> Place | None:
         waiter = _Waiter(suits, asyncio.get_running_loop().create_future())
         self._waiters.append(waiter)
         self.advance()

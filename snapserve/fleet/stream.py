@@ -140,7 +140,9 @@ class Stream:
         return place is not None
 
     async def _go_on(self) -> bool:
-        if self.transcript.is_movable and self.transcript.journal and await self._resume():
+        transcript = self.transcript
+        # An event stream's head comes before its engine has the request, and so before any journal.
+        if transcript.is_movable and (transcript.journal or transcript.head) and await self._resume():
             return True
         # Nothing has reached the client, so it can start again, on any weights.
         return self.transcript.head is None and await self._begin()
@@ -239,6 +241,7 @@ class Stream:
             with contextlib.suppress(SnapserveError):
                 async with place.visit(ORDERS) as port:
                     if await port.ask(messages.Follow({shadow.name: shadow.news()}), list[str]) and self.shadow:
+                        logger.warning("A stream cannot be resumed, because %s reads its request otherwise.", place.id)
                         self.drop_shadow()
                         return False
                     again: dict[str, int] = await port.ask(messages.Adopt({shadow.name: {}}), dict[str, int])
@@ -250,4 +253,5 @@ class Stream:
                     return True
             self._failed_at[place] = time.monotonic()
             self.drop_shadow()
+        logger.warning("A stream cannot be resumed, because no replica of its weights came.")
         return False

@@ -2,7 +2,9 @@
 
 import json
 import re
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -177,6 +179,25 @@ def test_killing_either_end_loses_no_stream(host, step):
             host("scale", 1)
             clients, source = under_way(host, PAIR), host.serving
     host.assert_nothing_leaks()
+
+
+def test_requests_that_have_only_just_begun_outlive_their_replica(host):
+    """Some have their head by then, and no journal yet."""
+    requests, stop = [completion(2), chat(2, n=2, temperature=1, seed=1)], threading.Event()
+    expected, answers = undisturbed(host, requests), []
+
+    def keep_asking(kind):
+        while not stop.is_set():
+            answers.append(Client(host.url, *requests[kind]).answer() == expected[kind])
+
+    with ThreadPoolExecutor(16) as pool:
+        asking = [pool.submit(keep_asking, number % 2) for number in range(16)]
+        try:
+            wait_until(lambda: len(answers) > 50, 60)
+            kill(host.serving)
+        finally:
+            stop.set()
+    assert not [each.result() for each in asking if each.exception()] and all(answers)
 
 
 def test_the_streams_of_a_lone_replica_wait_for_it_to_start_again(host):
