@@ -139,9 +139,13 @@ def _shared_memory() -> Finding:
 
 
 def _gpus() -> list[Finding]:
+    has_vllm = conditions.version_of("vllm") is not None
+    if has_vllm and not (gpus.has_driver() or gpus.is_cpu_build()):
+        detail = "There is no NVIDIA driver, and this torch is not a CPU build."
+        return [Finding("GPUs", LIMITED, detail, "Install the driver, or use a clone's scripts/snapserve.")]
     if not gpus.has_driver():
         return [Finding("GPUs", OFF, "There is no NVIDIA driver, so replicas run on the CPU.")]
-    if conditions.version_of("vllm") and gpus.is_cpu_build():
+    if has_vllm and gpus.is_cpu_build():
         return [Finding("GPUs", OFF, "torch is a CPU build.", "Install one for CUDA.")]
     try:
         from snapserve.fleet import gpu_examination

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -167,10 +167,12 @@ class Replica:
         if phase:
             self.revision.on_event(Event(phase, self.id))
 
-    def count_phases(self, how: str) -> None:
+    def count_phases(self, how: str, earlier: Mapping[str, float] = {}) -> None:
+        """`earlier` has those that it took over, as from the engine that built its image."""
         self.enter(None)
         name = self.revision.recipe.request.name
-        metrics.LOAD_SECONDS.add_all({(name, how, phase): seconds for phase, seconds in self.phases.items()})
+        own = {phase: seconds - earlier.get(phase, 0) for phase, seconds in self.phases.items()}
+        metrics.LOAD_SECONDS.add_all({(name, how, phase): seconds for phase, seconds in own.items() if seconds})
 
     def become(self, state: str) -> None:
         self.enter(None)
@@ -259,6 +261,7 @@ class Replica:
     async def _start(self) -> bool:
         """False if its errand is done, and it is to end."""
         revision, timeout, started = self.revision, self.revision.recipe.request.timeout, time.monotonic()
+        earlier = dict(self.phases)
         self.workers.forget_reports()
         self.enter("imports")
         for slot, key in revision.arenas(self.placement).items():
@@ -276,7 +279,7 @@ class Replica:
         if built and self.errand.leads:
             self.enter(None)
             self.phases = {"engine image": time.monotonic() - started}
-        self.count_phases("start")
+        self.count_phases("start", earlier)
         if built and self.errand.leads:
             return False
         if self.errand.depth:

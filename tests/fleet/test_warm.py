@@ -235,6 +235,7 @@ class TestTwoReplicas:
         assert (
             report["url"] == fleet.url and replica["weights"] == "engine image" and "engine image" in replica["phases"]
         )
+        assert metrics(fleet.url)["load_phase_seconds_count", "b", "start", "engine image"] == 1
         assert tokens(fleet.url, "y", PROMPT) == default_tokens(other, tmp_path) != built.expected
         assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
         assert [model["id"] for model in ask(fleet.url, "/v1/models")["data"]] == ["x", "y"]
