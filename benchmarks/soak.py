@@ -138,7 +138,7 @@ class Operator:
         self.run("gc")
 
     def kill(self) -> None:
-        """No stream meets two kills, because its fourth ends it. The oldest engine is spared, to show its growth."""
+        """No stream meets two kills, because its fourth ends it. The oldest engine is spared, so that one grows old."""
         wait_until(lambda: min(self.load.began.values()) > self._killed_at)
         replicas = sorted(self.in_state("serving", "standby"), key=lambda r: psutil.Process(r["pid"]).create_time())
         victim, serving = self._random.choice(replicas[1:] or replicas), len(self.in_state("serving"))
