@@ -70,7 +70,8 @@ def _store(home: Path) -> Finding:
     store = Store(home)
     store.check_writable()
     detail = f"{home} has {format_size(shutil.disk_usage(store.nearest_folder).free)} free."
-    if store.exists and any(folder.stat().st_mode & stat.S_IWOTH for folder in (home, store.images, store.views)):
+    folders = [folder for folder in (home, store.images, store.views) if folder.exists()]
+    if any(folder.stat().st_mode & stat.S_IWOTH for folder in folders):
         detail += " Any user can write to it, and so run code in its replicas."
         return Finding("store", LIMITED, detail, "Run `chmod -R o-w` on it.")
     return Finding("store", OK, detail)

@@ -84,7 +84,8 @@ def test_parcels_of_kv_blocks_cross_in_shares(empty):
         assert crossing.hear(wire, 10) == bytes(MIB + 1)
         with pytest.raises(SnapserveError, match="outside their parcel"):
             crossing.give(wire, sent, fills[1])
-    assert transports == [TRANSPORT] * 4 and all((a.data == b.data).all() for a, b in zip(sent, arrived, strict=True))
+    assert transports == [(TRANSPORT, size) for size in (2 * MIB, 65536, 2 * MIB, 4096)]
+    assert all((a.data == b.data).all() for a, b in zip(sent, arrived, strict=True))
 
 
 def test_only_what_is_missing_moves(source, tmp_path):
