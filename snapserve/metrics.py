@@ -33,6 +33,8 @@ class Metric:
 
     def add_all(self, amounts: Mapping[tuple[str, ...], float], home: Path | None = None) -> None:
         """Never fails. A store that cannot be written keeps no counts."""
+        if not amounts:
+            return
         home = home or settings.home()
         try:
             if os.getuid() == 0 and os.stat(home).st_uid and not settings.run_folder(home).exists():

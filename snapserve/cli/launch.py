@@ -61,7 +61,7 @@ def request(
 
 def _check_host(ranks: int, replicas: int | None, policy: Policy) -> None:
     (store := Store()).check_writable()
-    findings = conditions.for_replicas(ranks, max((replicas or 1) + (policy.standby or 0), policy.max_replicas or 0))
+    findings = conditions.for_replicas(ranks, policy.most_engines(replicas))
     with tempfile.TemporaryFile(dir=store.nearest_folder) as file:
         findings.append(conditions.direct_reads(file.fileno()))
     for warning in conditions.enforce(findings):

@@ -7,18 +7,17 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from snapserve import settings
 from snapserve.errors import DamagedError, InputError, SnapserveError
 from snapserve.fleet import naming, rollout
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.gateway import Gateway
 from snapserve.fleet.messages import Done, Event, FromWorker, Report, Say, Scale, Stop, Warm
+from snapserve.fleet.pinned import pinned_budget
 from snapserve.fleet.recipe import Recipe
 from snapserve.fleet.replica import Host, Replica
 from snapserve.fleet.revision import Revision
 from snapserve.fleet.roster import Roster
-from snapserve.memory.limits import available_memory
 from snapserve.snapshot import source
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
@@ -33,8 +32,7 @@ _RETRY_SECONDS = 10
 class Agent:
     def __init__(self, store: Store) -> None:
         self.store = store
-        budget = settings.pinned_budget()
-        arenas = Arenas(store, available_memory() // 2 if budget is None else budget)
+        arenas = Arenas(store, pinned_budget())
         self.roster = Roster(Host(arenas, self._on_change))
         self._changing = asyncio.Lock()
         self.deployments: list[Deployment] = []

@@ -1,5 +1,6 @@
 """Talking to the node agent, and starting it."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -11,7 +12,7 @@ from typing import Self, TypeVar, cast
 
 from snapserve.errors import NotFoundError, SnapserveError, error_for
 from snapserve.fleet import channel
-from snapserve.fleet.messages import Event, Failure, Message
+from snapserve.fleet.messages import Event, Failure, ListReplicas, Message, Report
 
 Reply = TypeVar("Reply")
 _START_SECONDS = 60
@@ -86,6 +87,16 @@ def connect(home: Path, role: str = channel.AGENT) -> Connection | None:
 def connect_to_any(home: Path) -> Connection | None:
     """To the cluster, while this host is a node of one that has deployments, and otherwise to the agent."""
     return connect(home, channel.CLUSTER) or connect(home)
+
+
+def glance(home: Path, seconds: float, reach: Callable[[Path], Connection | None] = connect) -> Report | None:
+    """What `ps` shows. None if nobody answers in time."""
+    with contextlib.suppress(SnapserveError, OSError):
+        if connection := reach(home):
+            with connection:
+                connection.socket.settimeout(seconds)
+                return connection.ask(ListReplicas(), Report)
+    return None
 
 
 def connect_or_fail(home: Path) -> Connection:

@@ -19,7 +19,6 @@ from snapserve import settings
 from snapserve.errors import SnapserveError
 from snapserve.fleet import channel, client, conditions, gpus
 from snapserve.fleet.conditions import LIMITED, OFF, OK, STOPS, Finding
-from snapserve.fleet.messages import ListReplicas, Report
 from snapserve.memory.device import Extents
 from snapserve.memory.files import DataFile
 from snapserve.memory.host import HOST
@@ -118,12 +117,8 @@ def _user(home: Path) -> Finding:
 
 
 def _port(home: Path, port: int) -> Finding:
-    with contextlib.suppress(SnapserveError, OSError):
-        if connection := client.connect_to_any(home):
-            with connection:
-                connection.socket.settimeout(_AGENT_SECONDS)
-                if url := connection.ask(ListReplicas(), Report).url:
-                    return Finding("port", OK, f"The gateway is at {url}.")
+    if (report := client.glance(home, _AGENT_SECONDS, client.connect_to_any)) and report.url:
+        return Finding("port", OK, f"The gateway is at {report.url}.")
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:

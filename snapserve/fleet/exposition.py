@@ -1,6 +1,5 @@
 """A host's metrics, as Prometheus reads them."""
 
-import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -10,9 +9,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from snapserve import metrics
-from snapserve.errors import SnapserveError
 from snapserve.fleet import client
-from snapserve.fleet.messages import CHECKPOINTED, KEPT, ListReplicas, Report
+from snapserve.fleet.messages import CHECKPOINTED, KEPT, Report
 
 _STATES = ("starting", "serving", "draining", "failed")
 _AGENT_SECONDS = 5
@@ -26,11 +24,8 @@ class _Host:
         table = metrics.read(self._home)
         for metric in metrics.ALL:
             yield _family(metric, table)
-        with contextlib.suppress(SnapserveError, OSError):
-            if connection := client.connect(self._home):
-                with connection:
-                    connection.socket.settimeout(_AGENT_SECONDS)
-                    yield from _engines(connection.ask(ListReplicas(), Report))
+        if report := client.glance(self._home, _AGENT_SECONDS):
+            yield from _engines(report)
 
 
 def _family(metric: metrics.Metric, table: metrics.Table) -> Metric:

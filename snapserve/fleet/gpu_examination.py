@@ -14,11 +14,11 @@ from snapserve import settings
 from snapserve.errors import InputError, SnapserveError
 from snapserve.fleet import gpus
 from snapserve.fleet.conditions import LIMITED, OFF, OK, STOPS, Finding
+from snapserve.fleet.pinned import pinned_budget
 from snapserve.memory import contexts
 from snapserve.memory.cuda import CudaDevice, cuda_device
 from snapserve.memory.driver import CudaError, Gpu, visible_gpus
 from snapserve.memory.host import HOST
-from snapserve.memory.limits import available_memory
 from snapserve.memory.pages import Mapping, view
 from snapserve.units import GIB, MIB, format_size
 
@@ -55,10 +55,9 @@ def _examine() -> Iterator[Finding]:
 
 
 def _pinned_budget() -> Finding:
-    budget = settings.pinned_budget()
-    if budget == 0:
+    if settings.pinned_budget() == 0:
         return Finding("pinned copies", OFF, "SNAPSERVE_PINNED_BUDGET is 0, so every wake reads the store.")
-    return Finding("pinned copies", OK, f"Of images up to {format_size(budget or available_memory() // 2)} in all.")
+    return Finding("pinned copies", OK, f"Of images up to {format_size(pinned_budget())} in all.")
 
 
 def _place(gpu: Gpu) -> tuple[int, tuple[int, int, int] | None]:

@@ -12,7 +12,7 @@ from typing import Any
 from snapserve import metrics
 from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.fleet import client
-from snapserve.fleet.messages import MIGRATION_ROUTE, SECRET_HEADER, Entrance, ListReplicas, Offers, Report
+from snapserve.fleet.messages import MIGRATION_ROUTE, SECRET_HEADER, Entrance, Offers
 from snapserve.migration import crossing, messages
 from snapserve.migration.messages import BLOCKS, HTTP, Contents, Deliver, Forward, Lane, Layout, Seek, Visit
 from snapserve.migration.parcel import Parcel
@@ -157,12 +157,8 @@ def _post(entrance: Entrance, order: bytes) -> bytes:
 
 def is_serving(home: Path) -> bool:
     """Whether a replica here is running requests."""
-    with contextlib.suppress(SnapserveError, OSError):
-        if connection := client.connect(home):
-            with connection:
-                connection.socket.settimeout(1)
-                return any(replica.running for replica in connection.ask(ListReplicas(), Report).replicas)
-    return False
+    report = client.glance(home, 1)
+    return report is not None and any(replica.running for replica in report.replicas)
 
 
 def open_node(store: Store, listen: list[str], trusted: Trust, **place: Any) -> Node:

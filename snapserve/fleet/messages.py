@@ -33,6 +33,10 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     def queue(self) -> int:
         return 1024 if self.max_queue is None else self.max_queue
 
+    def most_engines(self, replicas: int | None) -> int:
+        """Those that a host must have room for."""
+        return max((replicas or 1) + (self.standby or 0), self.max_replicas or 0)
+
     def updated(self, other: "Policy") -> "Policy":
         given = {name: value for name, value in msgspec.structs.asdict(other).items() if value is not None}
         return msgspec.structs.replace(self, **given)

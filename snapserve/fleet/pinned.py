@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from snapserve import settings
 from snapserve.errors import DamagedError, SnapserveError
 from snapserve.memory.device import Extents, Progress, no_progress
 from snapserve.memory.limits import available_memory
@@ -22,6 +23,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger("snapserve")
 
 PINNED = "the pinned copy"
+
+
+def pinned_budget() -> int:
+    """The user's, or else half of what is available now."""
+    budget = settings.pinned_budget()
+    return available_memory() // 2 if budget is None else budget
 
 
 class _Through:

@@ -126,8 +126,7 @@ class Recipe:
         except ValueError as error:
             raise InputError(f"The model's {path.name} is not valid JSON: {error}. Correct it.") from None
         elements = sum(math.prod(tensor.shape) for tensor in self._part.tensors)
-        policy = self.request.policy
-        engines = max((self.request.replicas or 1) + (policy.standby or 0), policy.max_replicas or 0)
+        engines = self.request.policy.most_engines(self.request.replicas)
         return fit_cpu(self.arguments, config, elements, available_memory(), engines)
 
     def need(self, replicas: int, maps_weights: bool) -> Need:
