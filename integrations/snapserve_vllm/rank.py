@@ -84,6 +84,8 @@ class Rank:
                 return self._pages.gather(request.blocks, request.on_host, request.as_draft, request.over)
             case messages.Scatter() if self._pages:
                 self._pages.scatter(Parcel(request.contents, descriptors.pop()), request.blocks)
+            case messages.OpenLanding() if self._pages:
+                return self._pages.staging.open_landing(self._pages.block_size)
             case messages.GatherChanges() if weights := self._weights():
                 return weights.gather()
             case messages.ScatterChanges() if weights := self._weights():

@@ -126,4 +126,4 @@ def _gpu_direct(gpu: Gpu) -> Finding:
         return Finding("GPUDirect", OFF, f"The GPU's memory cannot be given to an RDMA card. {error}")
     if not settings.gpu_direct():
         return Finding("GPUDirect", OFF, "The GPU allows it.", "With an RDMA card, set SNAPSERVE_GPU_DIRECT=1.")
-    return Finding("GPUDirect", OK, "It is used for images that arrive by RDMA.")
+    return Finding("GPUDirect", OK, "It is used for images and KV blocks that arrive by RDMA.")

@@ -9,11 +9,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from snapserve import metrics
+from snapserve import metrics, settings
 from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.fleet import client
 from snapserve.fleet.messages import MIGRATION_ROUTE, SECRET_HEADER, Entrance, Offers
-from snapserve.migration import crossing, messages
+from snapserve.migration import crossing, landings, messages
 from snapserve.migration.messages import BLOCKS, HTTP, Contents, Deliver, Forward, Lane, Layout, Seek, Visit
 from snapserve.migration.parcel import Parcel
 from snapserve.migration.ranks import Ranks
@@ -75,7 +75,7 @@ def _serve_lane(home: Path, wire: Wire, lane: Lane) -> None:
                 messages.decode(order, messages.Follow | messages.Survey | messages.Upcoming)
                 crossing.say(wire, _post(stay.entrance, order))
             else:
-                transport, size = crossing.take(wire, stay.parcels)
+                transport, size = crossing.take(wire, stay.parcels, landings=stay.landings)
                 received["kv", transport] += size
     finally:
         metrics.RECEIVED_BYTES.add_all(received, home)
@@ -105,6 +105,7 @@ class _Stay:
         self.entrance, self.visit, self._trust, self._held = entrance, visit, trusted, held
         self.parcels: list[Parcel] = []
         """One for each rank, which the lanes fill."""
+        self.landings: landings.Landings | None = None
         self._ranks: Ranks | None = None
         self._sizes: list[int] = []
         self._lanes: dict[str, crossing.Lanes] = {}
@@ -113,6 +114,11 @@ class _Stay:
         self._ranks = Ranks(messages.decode(_post(self.entrance, messages.encode(messages.Describe())), Layout))
         self._sizes = (description := self._ranks.describe()).block_sizes
         self.parcels = [Parcel.blank(Contents(size, [], True)) for size in self._sizes]
+        if settings.gpu_direct() and not description.obstacle:
+            try:
+                self.landings = landings.Landings(self._ranks.open_landings())
+            except SnapserveError as error:
+                landings.warn(error)
         _visits[self.visit.ticket] = self
         return description
 
@@ -121,6 +127,8 @@ class _Stay:
         fits = [c.on_host and 0 <= c.size <= s * len(order.blocks) for c, s in zip(order.contents, sizes, strict=False)]
         if self._ranks is None or len(order.contents) != len(sizes) or not all(fits):
             raise InputError("These blocks are not of the size that the engine has.")
+        for rank, contents in enumerate(order.contents):
+            contents.landed = self.landings.collect(rank) if self.landings else []
         self._ranks.scatter(list(map(Parcel.blank, order.contents, self.parcels)), order.blocks)
 
     def forward(self, order: Forward) -> list[Contents]:

@@ -4,10 +4,12 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 from snapserve.memory.pages import round_up, view
+from snapserve.migration.landings import Landings, chunk_name
 from snapserve.migration.messages import Fill, Lane, Seek, Visit, decode, encode
 from snapserve.migration.parcel import Parcel
 from snapserve.multicast import lanes, trust
 from snapserve.multicast.messages import Cancel, Guest, Open
+from snapserve.multicast.rdma import Rdma
 from snapserve.multicast.transport import TCP
 from snapserve.multicast.wire import PeerError, Wire
 from snapserve.snapshot.manifest import CHUNK
@@ -53,7 +55,7 @@ class _Chunks:
         return chunk if (chunk := int.from_bytes(digest)) < self._count else None
 
     def digest(self, chunk: int) -> bytes:
-        return chunk.to_bytes(32)
+        return chunk_name(chunk)
 
     def address(self, slot: int) -> int:
         return self._address + slot * CHUNK
@@ -115,7 +117,7 @@ def give(wire: Wire, parcels: list[Parcel], fill: Fill) -> str:
     return decode(hear(wire, _DRAINING_SECONDS), str)
 
 
-def take(wire: Wire, parcels: list[Parcel], patience: float = 0) -> tuple[str, int]:
+def take(wire: Wire, parcels: list[Parcel], patience: float = 0, landings: Landings | None = None) -> tuple[str, int]:
     """What one `give` sends. Returns the transport that was used, and the bytes."""
     fill: Fill = decode(hear(wire, patience), Fill)
     with (chunks := _chunks(parcels, fill)).closing:
@@ -123,7 +125,9 @@ def take(wire: Wire, parcels: list[Parcel], patience: float = 0) -> tuple[str, i
             wire.read_into(chunks.whole)
         else:
             agreed, _ = lanes.agree_as_receiver(wire, chunks, Open("blocks", ["0" * 64], fill.lane), fill.transport)
-            lanes.receive(wire, chunks, agreed, chunks)
+            with contextlib.closing(agreed):
+                if not (landings and isinstance(agreed, Rdma) and landings.fill(wire, agreed, fill)):
+                    lanes.receive(wire, chunks, agreed, chunks)
             wire.send(Cancel())
             used = agreed.name
     say(wire, used)

@@ -142,7 +142,10 @@ class Hottest(_Tagged):
 
 
 class Freeze(_Tagged):
-    """Hold every full block as it is now. Answered with their keys, the next to be overwritten first."""
+    """Hold every full block as it is now.
+
+    Answered with their keys, the next to be overwritten first, or with None by an engine that has no prefix cache.
+    """
 
 
 class Hold(_Tagged):
@@ -238,6 +241,8 @@ class Contents(_Tagged):
     """A name for its memory on a GPU, which later parcels use again, and the size of that."""
     pieces: bytes | None = None
     """If it has only some pieces of its blocks, their numbers, in 32 bits each."""
+    landed: list[int] = []
+    """The chunks that a card has written to the rank's landing, and that the parcel therefore lacks."""
 
 
 class Examine(_Tagged):
@@ -269,6 +274,10 @@ class Scatter(_Tagged):
     blocks: list[int]
 
 
+class OpenLanding(_Tagged):
+    """Answered with the dma-buf of a landing: GPU memory into which a card can write any parcel."""
+
+
 class GatherChanges(_Tagged):
     pass
 
@@ -293,7 +302,7 @@ class Failed(_Tagged):
     is_out_of_reach: bool = False
 
 
-RankRequest = Examine | Gather | Scatter | GatherChanges | ScatterChanges | Settle
+RankRequest = Examine | Gather | Scatter | OpenLanding | GatherChanges | ScatterChanges | Settle
 
 
 class Description(msgspec.Struct):

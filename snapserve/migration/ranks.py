@@ -43,6 +43,9 @@ class Ranks:
     def scatter(self, parcels: list[Parcel], blocks: list[int]) -> None:
         self._ask([(messages.Scatter(each.contents, blocks), each) for each in parcels])
 
+    def open_landings(self) -> list[Parcel]:
+        return self._ask_all(messages.OpenLanding())
+
     def gather_changes(self) -> list[Parcel]:
         return self._ask_all(messages.GatherChanges())
 

@@ -14,6 +14,7 @@ from snapserve.memory.device import Arena
 from snapserve.memory.pages import Mapping
 from snapserve.migration.messages import Contents
 from snapserve.migration.parcel import MOST_STAGED, OutOfReach, Parcel
+from snapserve.snapshot.manifest import CHUNK
 from snapserve.units import MIB
 
 _SLAB = 16 * MIB  # Pinning more at once takes longer than a step can wait.
@@ -27,7 +28,7 @@ class Staging:
 
             self.gpu = cuda_device(device.index)
         self._outgoing: Parcel | None = None
-        self._scratch = torch.empty(0, dtype=torch.uint8, device=device)
+        self._scratch = self.landing = torch.empty(0, dtype=torch.uint8, device=device)
         self._shared: tuple[tuple[str, int], Arena, torch.Tensor] | None = None
         self._mapped: dict[tuple[str, int], torch.Tensor] = {}
         self._pinned: Counter[Mapping] = Counter()
@@ -59,7 +60,18 @@ class Staging:
         self._outgoing = Parcel.blank(contents, self._outgoing)
         return self._outgoing, self._on_host(self._outgoing)
 
+    def open_landing(self, least: int) -> Parcel:
+        """A new one, which no card of an earlier visit can write to. The parcel's descriptor is its dma-buf."""
+        if not self.is_on_gpu:
+            raise SnapserveError("the engine is not on a GPU")
+        arena = self.gpu.create_arena(size := max(least, self.room), for_cards=True)
+        self.landing = self._as_tensor(arena, size)
+        return Parcel(Contents(size, [], False), arena.dma_buf())
+
     def arrived(self, parcel: Parcel) -> torch.Tensor:
+        """Wait for the device before reading it."""
+        if parcel.contents.landed:
+            return self._complete_landing(parcel)
         if (name := parcel.contents.arena) is None:
             return self._on_host(parcel)
         if name not in self._mapped:
@@ -68,6 +80,14 @@ class Staging:
             except (SnapserveError, RuntimeError) as error:
                 raise OutOfReach(str(error)) from None
         return self._mapped[name][: parcel.contents.size]
+
+    def _complete_landing(self, parcel: Parcel) -> torch.Tensor:
+        """Each lane falls back to host memory by itself."""
+        chunks = (whole := self.landing[: parcel.contents.size]).split(CHUNK)
+        if rest := set(range(len(chunks))).difference(parcel.contents.landed):
+            on_host = self._on_host(parcel).split(CHUNK)
+            torch._foreach_copy_([chunks[n] for n in rest], [on_host[n] for n in rest], non_blocking=True)
+        return whole
 
     @staticmethod
     def copy(out: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

@@ -172,11 +172,11 @@ class Rdma:
             self._post(address, len(self._stock.bytes_in(slot, chunk)), region.lkey, have.place)
         return region is not None
 
-    def aim_at(self, dma_buf: int, size: int) -> None:
+    def aim_at(self, dma_buf: int, start: int, size: int) -> None:
         """Register GPU memory, which the peer can neither read nor write."""
         v = verbs()
         with self._as(PeerError):
-            self._on_gpu = v.mr.DmaBufMR(self._domain.protection, size, v.IBV_ACCESS_LOCAL_WRITE, dmabuf=dma_buf)
+            self._on_gpu = v.mr.DmaBufMR(self._domain.protection, size, v.IBV_ACCESS_LOCAL_WRITE, dma_buf, start)
 
     def begin_on_gpu(self, have: Have, offset: int, size: int) -> None:
         self._reading.append(None)
@@ -221,3 +221,4 @@ class Rdma:
                 self._domain.unpin(address)
         if self._on_gpu:
             self._on_gpu.close()
+            self._on_gpu = None

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.command import metrics, status, wait_until
+from tests.command import Command, metrics, status, wait_until
 from tests.conftest import HAS_GPU
 from tests.migration.hosts import TEXT, chat, completion, finished, kill, tuned, under_way, undisturbed
 from tests.migration.link import Link
@@ -26,7 +26,9 @@ def running(new_host):
     here, there = new_host(), new_host()
     for host in (here, there):
         host.environment |= {"SNAPSERVE_TOKEN": TOKEN}
-    with here, there, there.start("node", "--listen", "127.0.0.1:0") as node:
+    # There is no card, so blocks must find their way through host memory.
+    (listener := Command(there.home)).environment = there.environment | {"SNAPSERVE_GPU_DIRECT": "1"}
+    with here, there, listener.start("node", "--listen", "127.0.0.1:0") as node:
         try:
             with contextlib.closing(Link(node.stdout.readline().strip())) as link:
                 here.environment |= {"SNAPSERVE_REMOTE": link.address}

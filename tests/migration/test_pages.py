@@ -1,21 +1,24 @@
 """Copying blocks between two caches, in each way that vLLM lays out its layers."""
 
+import os
+
 import pytest
 import torch
 
 from snapserve.errors import DamagedError
 from snapserve.migration.pages import Pages
 from snapserve.migration.parcel import Parcel
+from snapserve.snapshot.manifest import CHUNK
 
 BLOCKS, LAYERS, PAGE = 9, 3, 4096
 
 
-def cache(layout, device, seed):
-    whole = torch.randint(256, (LAYERS * BLOCKS * PAGE,), generator=torch.Generator().manual_seed(seed))
+def cache(layout, device, seed, page=PAGE):
+    whole = torch.randint(256, (LAYERS * BLOCKS * page,), generator=torch.Generator().manual_seed(seed))
     whole = whole.to(device, torch.uint8)
     if layout == "block by block":
-        return list(whole.view(BLOCKS, LAYERS, PAGE).unbind(1))
-    return [layer.clone() if layout == "apart" else layer for layer in whole.view(LAYERS, BLOCKS, PAGE)]
+        return list(whole.view(BLOCKS, LAYERS, page).unbind(1))
+    return [layer.clone() if layout == "apart" else layer for layer in whole.view(LAYERS, BLOCKS, page)]
 
 
 def sent(parcel):
@@ -57,5 +60,29 @@ def test_of_a_block_that_was_sent_unfinished_only_what_is_new_is_sent_again(devi
     assert all(torch.equal(layer[[1, 2, 5]], origin[[4, 6, 3]]) for layer, origin in zip(ours, theirs, strict=True))
     with pytest.raises(DamagedError, match="1 of 2"):
         destination.scatter(parcel, [5, 8])
+    for pages in (source, destination):
+        pages.rest()
+
+
+@pytest.mark.parametrize("landed", [[0, 1, 2], [2, 0]], ids=["all", "some"])
+def test_blocks_are_put_together_from_the_landing_and_the_host_and_verified(device, landed):
+    """The test writes to the landing, as a card would."""
+    theirs, ours = (cache("layer by layer", device, seed, CHUNK // 4) for seed in (1, 2))
+    source, destination = Pages(theirs), Pages(ours)
+    if (staging := destination.staging).is_on_gpu:
+        dma_buf = staging.open_landing(destination.block_size)
+        assert os.lseek(dma_buf.descriptor, 0, os.SEEK_END) >= dma_buf.contents.size == len(staging.landing)
+    else:
+        staging.landing = torch.zeros(3 * CHUNK, dtype=torch.uint8)
+    (parcel := sent(source.gather([7, 0, 3], True))).contents.landed = landed
+    for number in landed:
+        chunk = torch.from_numpy(parcel.data).split(CHUNK)[number]
+        staging.landing[number * CHUNK :][: len(chunk)] = chunk
+        chunk.zero_()
+    destination.scatter(parcel, [1, 8, 2])
+    assert all(torch.equal(layer[[1, 8, 2]], origin[[7, 0, 3]]) for layer, origin in zip(ours, theirs, strict=True))
+    staging.landing[5] += 1
+    with pytest.raises(DamagedError, match="1 of 3"):
+        destination.scatter(parcel, [1, 8, 2])
     for pages in (source, destination):
         pages.rest()

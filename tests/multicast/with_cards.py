@@ -13,6 +13,10 @@ import pytest
 from snapserve.errors import InputError
 from snapserve.memory.host import HOST
 from snapserve.memory.pages import Mapping
+from snapserve.migration import crossing
+from snapserve.migration.landings import Landings
+from snapserve.migration.messages import Contents
+from snapserve.migration.parcel import Parcel
 from snapserve.multicast import cards, direct, lanes, pull, push, trust
 from snapserve.multicast.bundle import Table
 from snapserve.multicast.messages import Have, Open, Want
@@ -133,21 +137,56 @@ def test_a_peer_cannot_read_the_memory_of_another_transfer(tmp_path):
         assert stock.is_right(1, stock.bytes_in(slot, 1))
 
 
+def stand_in_for_the_gpu(memory, monkeypatch):
+    """Soft-RoCE takes no dma-buf, so for the reads each one means this host memory."""
+
+    def host_region(domain, size, access, dma_buf, offset):
+        region = v.mr.MR(domain, size, access, address=memory.address + offset)
+        return SimpleNamespace(offset=memory.address + offset, lkey=region.lkey, close=region.close)
+
+    v = cards.verbs()
+    assert hasattr(v.mr.DmaBufMR, "offset")
+    monkeypatch.setattr(v.mr, "DmaBufMR", host_region)
+
+
 def test_a_card_fills_an_arena_from_the_sender_or_says_that_it_takes_no_dma_buf(tmp_path, monkeypatch):
-    """Soft-RoCE takes none, so for the reads host memory stands in for the GPU's."""
-    source, v = make_image(tmp_path / "source"), cards.verbs()
+    source = make_image(tmp_path / "source")
     with nodes([source], HOSTS) as (node,), Image.named(source, "m") as image, open(__file__) as not_a_dma_buf:
         (part,) = image.header.parts
         (offsets, size), sender = part.layout(), Sender(node.addresses, "direct", [image.id])
         with pytest.raises(PeerError, match="Failed to register a dma-buf"):
             direct.read_part(image, part, sender, TRUST, not_a_dma_buf.fileno(), 0)
-        arena = Mapping(size)
-
-        def host_region(domain, size, access, dmabuf):
-            region = v.mr.MR(domain, size, access, address=arena.address)
-            return SimpleNamespace(offset=arena.address, lkey=region.lkey, close=region.close)
-
-        assert hasattr(v.mr.DmaBufMR, "offset")
-        monkeypatch.setattr(v.mr, "DmaBufMR", host_region)
+        stand_in_for_the_gpu(arena := Mapping(size), monkeypatch)
         direct.read_part(image, part, sender, TRUST, not_a_dma_buf.fileno(), 0)
         image.check(part, HOST, arena.address + offsets)
+
+
+@pytest.mark.parametrize("takes_dma_bufs", [True, False])
+def test_kv_blocks_land_on_the_gpu_or_else_on_the_host_with_one_warning(tmp_path, monkeypatch, caplog, takes_dma_bufs):
+    """The second of three lanes uses TCP."""
+    sent, on_host, on_gpu = (Parcel.blank(Contents(5 * MIB + 4096, [], True)) for _ in range(3))
+    sent.data[:] = bytearray(os.urandom(sent.contents.size))
+    fills, landings = [fill for (fill,) in crossing.shares([sent], 3, "rdma")], Landings([on_gpu])
+    fills[1].transport = "tcp"
+    if takes_dma_bufs:
+        stand_in_for_the_gpu(on_gpu.mapping, monkeypatch)
+
+    def receive(wire, _):
+        for _ in fills:
+            crossing.take(wire, [on_host], 10, landings)
+
+    with (
+        Node(Store(tmp_path), [f"{HOSTS[1]}:0"], TRUST, on_guest=receive) as node,
+        trust.connect(node.addresses[0], TRUST) as wire,
+    ):
+        crossing.say(wire, None)
+        assert [crossing.give(wire, [sent], fill) for fill in fills] == ["rdma", "tcp", "rdma"]
+    landed = landings.collect(0)
+    assert landed == [0, 1, 4, 5] * takes_dma_bufs and not landings.collect(0)
+    for chunk in range(6):
+        place, (used, unused) = (
+            slice(chunk * MIB, (chunk + 1) * MIB),
+            (on_gpu, on_host)[:: 1 if chunk in landed else -1],
+        )
+        assert (used.data[place] == sent.data[place]).all() and not unused.data[place].any()
+    assert caplog.text.count("GPUDirect is not used") == (not takes_dma_bufs)
