@@ -49,7 +49,7 @@ class Blocks:
             case messages.Lacks():
                 return [key for key in order.keys if not self._cached(key)]
             case messages.Freeze():
-                return self._freeze()
+                return self._freeze() if self._scheduler.has_prefix_cache else None
             case messages.Forget():
                 return self._scheduler.forget()
             case messages.Hottest():

@@ -86,6 +86,10 @@ class Scheduler:
             return "its blocks are split between ranks, or hashed in parts"
         return None
 
+    @property
+    def has_prefix_cache(self) -> bool:
+        return bool(self._pool.enable_caching)
+
     def running(self, name: str) -> Request | None:
         request = self._scheduler.requests.get(name)
         # The state of an image or a sound lies outside the KV cache too.
@@ -122,7 +126,7 @@ class Scheduler:
         return list(self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks[0])
 
     def hashes(self, request: Request) -> list[bytes]:
-        return list(request.block_hashes) if self._pool.enable_caching else []
+        return list(request.block_hashes) if self.has_prefix_cache else []
 
     def cached(self, digest: bytes) -> Block | None:
         return self._pool.cached_block_hash_to_block.get_one_block(digest + _GROUP)
@@ -157,7 +161,7 @@ class Scheduler:
             self._pool.deprioritize_blocks([block for block in reversed(blocks) if block.block_hash])
 
     def cache(self, digest: bytes, block: Block) -> None:
-        if block.block_hash is None and self._pool.enable_caching:
+        if block.block_hash is None and self.has_prefix_cache:
             self._pool._insert_block_hash(digest + _GROUP, block, None)
 
     def forget(self) -> bool:

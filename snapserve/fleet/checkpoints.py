@@ -37,7 +37,8 @@ async def write(replica: "Replica", name: str) -> Checkpointed:
             )
             writer, in_turn = await asyncio.to_thread(Writer, revision.source.store, name, record), InTurn()
             held.callback(in_turn.close, writer.close)
-            keys: Keys = await port.ask(messages.Freeze(), Keys)
+            frozen: Keys | None = await port.ask(messages.Freeze(), Keys | None)
+            keys = frozen or []
             for at in range(0, len(keys), most := most_blocks(engine)):
                 batch = keys[at : at + most]
                 if blocks := await hold(port, batch):
@@ -46,6 +47,8 @@ async def write(replica: "Replica", name: str) -> Checkpointed:
                     await port.release(keys=batch[::-1])
                     await in_turn(writer.add_blocks, list(blocks), parcels)
             await in_turn(writer.add_changes, await port.on_ranks(Ranks.gather_changes))
+            if frozen is None and not any(rank.changes for rank in record.ranks):
+                raise InputError("its prefix cache is off, and no weight has changed. Use --enable-prefix-caching")
             if (await port.describe()).facts != engine.facts:
                 raise SnapserveError("its weights or adapters changed meanwhile")
         bases = [revision.source.id, *sorted({weights.image.id for weights in revision.weights.values()})]

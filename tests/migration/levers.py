@@ -50,6 +50,7 @@ def on_step(worker, scheduled, *_):
 
 
 def on_order(blocks, order):
+    blocks._scheduler._pool.enable_caching = not pulled("no prefix cache")
     if type(order).__name__ == "Reserve" and pulled("full"):
         on_schedule(blocks._scheduler._scheduler)
 

@@ -94,6 +94,9 @@ def test_damage_and_wrong_names_are_refused_and_nothing_is_left_running(host):
     replica = host.serving.id
     assert "name of a model's image" in host("checkpoint", replica, "--name", "bytes", code=3).stderr
     assert "is not a checkpoint" in host("restore", "bytes", code=3).stderr
+    host.pull("no prefix cache")
+    assert "its prefix cache is off" in host("checkpoint", replica, code=3).stderr
+    host.let_go()
     name = host.json("checkpoint", replica)["name"]
     assert "Use `snapserve restore`" in host("warm", name, "--name", "other", code=3).stderr
     assert "It is not sent" in host("push", name, "--to", "127.0.0.1:1", code=3).stderr
