@@ -1,10 +1,12 @@
 """A host's counts. Commands, nodes, engines and the agent all add to one small file, and any of them can show it."""
 
+import asyncio
 import bisect
 import contextlib
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +15,8 @@ from filelock import FileLock
 
 from snapserve import settings
 
-_LOCK_SECONDS = 0.1  # A count is not worth a stream's waiting for longer.
+_LOCK_SECONDS = 0.1  # A count is not worth a load's waiting for longer.
+_writer = ThreadPoolExecutor(1, "snapserve-metrics")
 Table = dict[str, dict[str, list[float]]]
 """By metric, and then by its labels as JSON: the sum, and for a histogram the count in each bucket."""
 
@@ -32,10 +35,13 @@ class Metric:
         self.add_all({labels: amount}, home)
 
     def add_all(self, amounts: Mapping[tuple[str, ...], float], home: Path | None = None) -> None:
-        """Never fails. A store that cannot be written keeps no counts."""
-        if not amounts:
-            return
-        home = home or settings.home()
+        """Never fails, and holds up no event loop. A store that cannot be written keeps no counts."""
+        if amounts and _is_on_a_loop():
+            _writer.submit(self._write, dict(amounts), home or settings.home())
+        elif amounts:
+            self._write(amounts, home or settings.home())
+
+    def _write(self, amounts: Mapping[tuple[str, ...], float], home: Path) -> None:
         try:
             if os.getuid() == 0 and os.stat(home).st_uid and not settings.run_folder(home).exists():
                 return  # Root's folder would shut the store's own user out.
@@ -96,6 +102,18 @@ ALL = (LOAD_SECONDS, LOADED_BYTES, RECEIVED_BYTES, PAUSE_SECONDS, MOVED_REQUESTS
 
 
 def read(home: Path) -> Table:
+    """With all that this process has added."""
+    _writer.submit(int).result()
+    return _stored(home)
+
+
+def _is_on_a_loop() -> bool:
+    with contextlib.suppress(RuntimeError):
+        return asyncio.get_running_loop().is_running()
+    return False
+
+
+def _stored(home: Path) -> Table:
     try:
         return msgspec.json.decode(_file(home).read_bytes(), type=Table)
     except (OSError, ValueError):  # Prometheus takes counts that start again.
@@ -116,6 +134,6 @@ def _changing(home: Path) -> Iterator[Table]:
     path.parent.parent.mkdir(exist_ok=True)  # But not the store itself.
     path.parent.mkdir(exist_ok=True, mode=0o700)
     with FileLock(path.with_suffix(".lock")).acquire(_LOCK_SECONDS, poll_interval=0.002):
-        yield (table := read(home))
+        yield (table := _stored(home))
         (draft := path.with_suffix(".draft")).write_bytes(msgspec.json.encode(table))
         draft.replace(path)

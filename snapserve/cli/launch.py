@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveE
 from snapserve.fleet import asking, client, conditions, gpus
 from snapserve.fleet.arguments import Arguments
 from snapserve.fleet.messages import Policy, Restore, Warm
+from snapserve.multicast import bucket
 from snapserve.snapshot import arrivals, removal, source
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
@@ -61,10 +61,7 @@ def request(
 
 def _check_host(ranks: int, replicas: int | None, policy: Policy) -> None:
     (store := Store()).check_writable()
-    findings = conditions.for_replicas(ranks, policy.most_engines(replicas))
-    with tempfile.TemporaryFile(dir=store.nearest_folder) as file:
-        findings.append(conditions.direct_reads(file.fileno()))
-    for warning in conditions.enforce(findings):
+    for warning in conditions.enforce(conditions.for_a_deployment(store, ranks, policy.most_engines(replicas))):
         terminal.note(f"Warning: {warning}")
 
 
@@ -72,7 +69,7 @@ def _check_host(ranks: int, replicas: int | None, policy: Policy) -> None:
 def source_image(store: Store, model: str, phases: Phases) -> Iterator[Image]:
     """What `model` means now. One from other hosts may still be arriving; leaving waits until it is stored."""
     is_path, found = os.path.exists(model), None
-    if (settings.remotes() or model.startswith("s3://")) and not is_path:
+    if (settings.remotes() or bucket.is_url(model)) and not is_path:
         from snapserve.multicast import remote
 
         found = remote.fetch_model(store, model, phases.show_fetch)
@@ -97,9 +94,7 @@ def source_image(store: Store, model: str, phases: Phases) -> Iterator[Image]:
 
 
 def name_of(model: str) -> str:
-    if model.startswith("s3://"):
-        from snapserve.multicast import bucket
-
+    if bucket.is_url(model):
         return bucket.split_model(model)[1]
     return model.rstrip("/") or model
 

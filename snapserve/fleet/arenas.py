@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from snapserve import metrics, settings
 from snapserve.errors import NotFoundError, SnapserveError
-from snapserve.fleet.pinned import PINNED, PinnedCopies
+from snapserve.fleet.pinned import PinnedCopies, Route
 from snapserve.memory.device import Arena, Device
 from snapserve.memory.host import HOST
 from snapserve.snapshot.image import Image
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from snapserve.memory.cuda import CudaDevice
 
 logger = logging.getLogger("snapserve")
+
+_TIERS = {Route.DIRECT: "gpudirect", Route.PINNED: "pinned"}
 
 
 @dataclass(frozen=True)
@@ -82,16 +84,15 @@ class Arenas:
             direct = _read_directly(image, part, gpu) if gpu and settings.gpu_direct() else None
             device: Device = gpu or HOST
             arena = undo.enter_context(contextlib.closing(direct or device.create_arena(size)))
-            route = "its sender's memory" if direct else "the store"
+            route = Route.DIRECT if direct else Route.STORE
             if not gpu:
                 image.load(part, HOST, arena.address + offsets)
             elif not direct:
                 route = self.pinned.fill(image, part, key.digest, gpu, arena.address)
             took = time.perf_counter() - started
             what = f"{key.part} of {key.image[:12]} ({format_size(size)}) on {key.gpu or 'the host'}"
-            logger.info("Filled and verified %s from %s in %.2f s.", what, route, took)
-            tier = "gpudirect" if direct else "pinned" if route == PINNED else tier
-            metrics.LOADED_BYTES.add(size, tier, home=self._store.root)
+            logger.info("Filled and verified %s from %s in %.2f s.", what, route.value, took)
+            metrics.LOADED_BYTES.add(size, _TIERS.get(route, tier), home=self._store.root)
             undo.pop_all()
             return Filled(arena, size, image)
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable
 
 import msgspec
@@ -11,6 +12,7 @@ from snapserve.errors import InputError
 from snapserve.memory import limits
 from snapserve.memory.files import reads_directly
 from snapserve.memory.pages import is_on_tmpfs
+from snapserve.snapshot.store import Store
 from snapserve.units import MIB, format_size
 
 OK, OFF, LIMITED, STOPS = "ok", "off", "limited", "stops"
@@ -37,6 +39,11 @@ class Finding(msgspec.Struct):
         return f"{self.detail} {self.advice}".strip()
 
 
+NO_VLLM = Finding(
+    "vLLM", STOPS, "Replicas need vLLM, which is not installed.", "Install snapserve with its `vllm` extra."
+)
+
+
 def enforce(findings: Iterable[Finding]) -> list[str]:
     """Raises for the first that stops replicas. Returns the warnings."""
     warnings = []
@@ -51,6 +58,11 @@ def for_replicas(ranks: int, engines: int = 1) -> list[Finding]:
     return [vllm(), open_files(), shared_memory(ranks, engines)]
 
 
+def for_a_deployment(store: Store, ranks: int, engines: int) -> list[Finding]:
+    with tempfile.TemporaryFile(dir=store.nearest_folder) as file:
+        return [*for_replicas(ranks, engines), direct_reads(file.fileno())]
+
+
 def version_of(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
@@ -60,8 +72,7 @@ def version_of(package: str) -> str | None:
 
 def vllm() -> Finding:
     if (version := version_of("vllm")) is None:
-        detail = "Replicas need vLLM, which is not installed."
-        return Finding("vLLM", STOPS, detail, "Install snapserve with its `vllm` extra.")
+        return NO_VLLM
     if version.partition("+")[0].split(".")[:2] != VLLM_RELEASE.split("."):
         detail = f"vLLM {version} is installed, and this release of snapserve works with {VLLM_RELEASE}."
         return Finding("vLLM", STOPS, detail, f"Run `pip install 'vllm=={VLLM_RELEASE}.*'`.")

@@ -1,19 +1,15 @@
 """Finding out which GPUs replicas can use, without creating a CUDA context."""
 
-import importlib.metadata
 import os
 
 from snapserve.errors import InputError
+from snapserve.fleet import conditions
 
 
 def is_cpu_build() -> bool:
-    try:
-        importlib.metadata.version("vllm")
-        return importlib.metadata.version("torch").endswith("+cpu")
-    except importlib.metadata.PackageNotFoundError:
-        raise InputError(
-            "Replicas need vLLM, which is not installed. Install snapserve with its `vllm` extra."
-        ) from None
+    if not (conditions.version_of("vllm") and (torch := conditions.version_of("torch"))):
+        raise InputError(conditions.NO_VLLM.text)
+    return torch.endswith("+cpu")
 
 
 def has_driver() -> bool:

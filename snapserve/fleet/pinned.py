@@ -1,6 +1,7 @@
 """The agent's pinned host copy of each hot part."""
 
 import contextlib
+import enum
 import logging
 import threading
 import time
@@ -22,7 +23,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("snapserve")
 
-PINNED = "the pinned copy"
+
+class Route(enum.Enum):
+    PINNED = "the pinned copy"
+    PINNING = "the store, which is now pinned"
+    STORE = "the store"
+    DIRECT = "its sender's memory"
 
 
 def pinned_budget() -> int:
@@ -60,8 +66,8 @@ class PinnedCopies:
         self._lock = threading.Lock()
         self._too_large: set[str] = set()
 
-    def fill(self, image: Image, part: Part, digest: str, device: "CudaDevice", address: int) -> str:
-        """Fill GPU memory laid out as an arena, and verify it there. Returns the route that it took."""
+    def fill(self, image: Image, part: Part, digest: str, device: "CudaDevice", address: int) -> Route:
+        """Fill GPU memory laid out as an arena, and verify it there."""
         offsets, size = part.layout()
         with self._borrowed(digest, size) as copy:
             if not copy and self._budget and digest not in self._too_large:
@@ -72,18 +78,18 @@ class PinnedCopies:
                     *(image.id[:12], format_size(size), format_size(self._budget)),
                 )
             if copy and self._make(copy, image, part, device, address):
-                return "the store, which is now pinned"
+                return Route.PINNING
             if copy and copy.memory:
                 device.write(address, copy.memory.address, size)
                 try:
                     image.check(part, device, address + offsets)
-                    return PINNED
+                    return Route.PINNED
                 except DamagedError:
                     # It was right when it was read, so host memory or the link is at fault, not the store.
                     logger.warning("The pinned copy of image %s arrived damaged. Reading the store.", image.id[:12])
                     copy.used = 0.0
         image.load(part, device, address + offsets)
-        return "the store"
+        return Route.STORE
 
     @contextlib.contextmanager
     def _borrowed(self, key: str, size: int) -> Iterator[_Copy | None]:

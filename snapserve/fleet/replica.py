@@ -276,11 +276,11 @@ class Replica:
             raise engine.failure(f"was not ready after {timeout:g} s. Raise --timeout") from None
         except aiohttp.ClientError as error:
             raise engine.failure(f"stopped answering while it was being checked ({error})") from None
-        if built and self.errand.leads:
+        if only_builds := built and self.errand.leads:
             self.enter(None)
             self.phases = {"engine image": time.monotonic() - started}
         self.count_phases("start", earlier)
-        if built and self.errand.leads:
+        if only_builds:
             return False
         if self.errand.depth:
             return await standby.fall_asleep(self, self.errand.depth)

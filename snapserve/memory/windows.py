@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from snapserve.memory.device import Extents, Numbers
 from snapserve.memory.pages import PAGE
@@ -28,7 +29,7 @@ def staged(extents: Extents, window: int) -> tuple[Runs, Runs]:
     Gives the reads as (place in buffer, size, file, offset) and the writes as (place in buffer, size, address).
     Reads are whole pages, as O_DIRECT needs. Writes are exact, so memory between extents is left alone.
     """
-    padded = _padded(extents.size)
+    padded = in_pages(extents.size)
     at = np.cumsum(padded) - padded
     reads = _cut(at, padded, _joins_in_file(extents), window, extents.file, extents.offset)
     return reads, _cut(at, extents.size, _joins_in_memory(extents), window, None, extents.address)
@@ -36,17 +37,18 @@ def staged(extents: Extents, window: int) -> tuple[Runs, Runs]:
 
 def unstaged(extents: Extents, window: int) -> Runs:
     """Plan reads straight to their addresses, as (unused, size, file, offset, address)."""
-    padded = _padded(extents.size)
+    padded = in_pages(extents.size)
     joins = _joins_in_file(extents) & _joins_in_memory(extents)
     return _cut(np.cumsum(padded) - padded, extents.size, joins, window, extents.file, extents.offset, extents.address)
 
 
-def _padded(sizes: Numbers) -> Numbers:
-    return -(-sizes // PAGE) * PAGE
+def in_pages(sizes: ArrayLike) -> Numbers:
+    """Each size, rounded up."""
+    return -(-np.asarray(sizes, np.int64) // PAGE) * PAGE
 
 
 def _joins_in_file(extents: Extents) -> np.ndarray:
-    ends = extents.offset + _padded(extents.size)
+    ends = extents.offset + in_pages(extents.size)
     joins: np.ndarray = (extents.file[1:] == extents.file[:-1]) & (extents.offset[1:] == ends[:-1])
     return joins
 

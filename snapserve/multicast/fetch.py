@@ -206,12 +206,13 @@ class Fetch:
                 lanes.receive(wire, stock, transport, lane)
         except SnapserveError as error:
             with self.lock:
+                is_new = not (lane.is_dropped or lane.address in self._failures)
                 if not lane.is_dropped:
-                    if lane.address not in self._failures:
-                        metrics.FAILURES.add(1, "transfer", home=stock.store.root)
                     self._failures[lane.address] = error
                     self._note(f"stopped fetching from {lane.address}: {error}")
                     self._rank_upstreams()
+            if is_new:
+                metrics.FAILURES.add(1, "transfer", home=stock.store.root)
         finally:
             with self.lock, contextlib.suppress(KeyError):
                 del self._lanes[lane]

@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from snapserve.errors import DamagedError
-from snapserve.memory.pages import PAGE, round_up
+from snapserve.memory.pages import round_up
+from snapserve.memory.windows import in_pages
 from snapserve.multicast.bucket import Bucket, Places
 from snapserve.multicast.bundle import Bundle, Member, Table
 from snapserve.multicast.push import SOURCE, Outcome
@@ -34,7 +35,7 @@ def upload(
     outcome = Outcome(bucket.url, lacked := int(table.sizes[missing].sum()), lacked, upstream=SOURCE, transport="s3")
     if dry_run:
         return outcome
-    ends = np.cumsum(-(-table.sizes[missing] // PAGE) * PAGE)
+    ends = np.cumsum(in_pages(table.sizes[missing]))
     groups = np.split(missing, np.flatnonzero(np.diff(ends // PACK_SIZE)) + 1) if len(missing) else []
     stock, threads = Stock(store, table, 0), ThreadPoolExecutor(_THREADS, "snapserve-upload")
     with stock.closing:

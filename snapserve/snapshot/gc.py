@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from snapserve.errors import DamagedError
 from snapserve.memory.device import Digests, Progress, no_progress
-from snapserve.memory.pages import PAGE
+from snapserve.memory.windows import in_pages
 from snapserve.snapshot import arrivals, leases, memos, packs, removal
 from snapserve.snapshot.image import read_manifest
 from snapserve.snapshot.manifest import CHUNK_NAME
@@ -90,21 +90,20 @@ def used_bytes(store: Store) -> int:
 
 def needed_bytes(store: Store, without: list[str]) -> int:
     """What packs would hold if these images went, with their engine images, and nothing unused stayed."""
-    made = [image for image, header in removal.headers(store).items() if header.source in without]
-    needs = _Needs(store, [*without, *made, *_unwanted_images(store)])
+    needs = _Needs(store, [*without, *removal.made_from(removal.headers(store), without), *_unwanted_images(store)])
     rows = np.concatenate([np.empty(0, packs.INDEX_ROW), *map(packs.read_index, packs.list_packs(store))])
     rows = rows[np.unique(rows["name"], return_index=True)[1]]
     return _padded(rows[needs.among(rows["name"])])
 
 
 def _padded(rows: np.ndarray) -> int:
-    return int((-(-rows["size"].astype(np.int64) // PAGE) * PAGE).sum())
+    return int(in_pages(rows["size"]).sum())
 
 
 def is_unused(store: Store, image: str) -> bool:
     """Nothing has it or one of its engine images open, and no checkpoint is built on it."""
     headers = removal.headers(store)
-    family = [image, *(other for other, header in headers.items() if header.source == image)]
+    family = [image, *removal.made_from(headers, [image])]
     is_base = any(image in header.bases for header in headers.values())
     return not is_base and not any(_is_leased(store.images / each) for each in family)
 
@@ -130,7 +129,7 @@ def _unwanted_images(store: Store) -> list[str]:
     images, headers = store.image_ids(), removal.headers(store)
     leased = {image for image in images if _is_leased(store.images / image)}
     kept = leased | {name.image for name in store.names()}
-    kept -= {image for image, header in headers.items() if header.source in set(images) - kept} - leased
+    kept -= set(removal.made_from(headers, set(images) - kept)) - leased
     while bases := {base for image in kept & headers.keys() for base in headers[image].bases} - kept:
         kept |= bases
     # An image goes before those it was made from.
@@ -138,7 +137,7 @@ def _unwanted_images(store: Store) -> list[str]:
 
 
 def _delete_images(store: Store, images: list[str]) -> list[str]:
-    derived = {image for image, header in removal.headers(store).items() if header.source in images}
+    derived = removal.made_from(removal.headers(store), images)
     for name in store.names():
         if name.image in derived and name.image in images:
             store.drop_name(name.name)

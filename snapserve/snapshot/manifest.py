@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from snapserve.errors import DamagedError, SnapserveError
 from snapserve.memory.device import CHECKSUM, Numbers
-from snapserve.memory.pages import PAGE
+from snapserve.memory.windows import in_pages
 from snapserve.snapshot import dtypes
 
 VERSION = 1
@@ -68,7 +68,7 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def layout(self) -> tuple[Numbers, int]:
         """Each blob's offset in an arena, and the arena's size."""
-        padded = -(-np.array(self.blobs, np.int64) // PAGE) * PAGE
+        padded = in_pages(self.blobs)
         return np.cumsum(padded) - padded, int(padded.sum())
 
 

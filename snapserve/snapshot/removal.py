@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from snapserve.errors import DamagedError
@@ -27,7 +28,7 @@ def remove(store: Store, reference: str) -> Removal:
     dropped = [name for name in names if name.name == reference] or [name for name in names if name.image == image]
     images = []
     if all(name in dropped for name in names if name.image == image):
-        images = [other for other, header in headers(store).items() if header.source == image] + [image]
+        images = [*made_from(headers(store), [image]), image]
         dropped = [name for name in names if name.image in images]
     for name in dropped:
         store.drop_name(name.name)
@@ -43,6 +44,11 @@ def headers(store: Store) -> dict[str, Header]:
             if manifest := read_manifest(store, image):
                 found[image] = manifest.header
     return found
+
+
+def made_from(headers: dict[str, Header], sources: Collection[str]) -> list[str]:
+    """Their engine images."""
+    return [image for image, header in headers.items() if header.source in sources]
 
 
 def delete_if_unused(store: Store, image: str) -> bool:

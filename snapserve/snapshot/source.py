@@ -163,8 +163,7 @@ def _recalled(store: Store, question: str, origin: str | None) -> Image | None:
     if memo := memos.recall(store, question):
         with contextlib.suppress(NotFoundError):
             image = Image(store, memo.image)
-            is_named = any(name.image == image.id and name.origin == origin for name in store.names())
-            if origin and not is_named and store.is_writable:
+            if origin and store.is_writable and (image.id, origin) not in [(n.image, n.origin) for n in store.names()]:
                 store.set_name(default_name(store, origin), image.id, origin)
             return image
     return None

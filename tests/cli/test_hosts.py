@@ -1,5 +1,6 @@
 """Hosts that lack something, as `warm` and `doctor` see them. `fleet/test_warm.py` serves on one."""
 
+import asyncio
 import json
 import socket
 import urllib.request
@@ -7,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import pytest
+from filelock import FileLock
 
 from snapserve import metrics, settings
 from snapserve.fleet import channel, logs
@@ -138,6 +140,18 @@ def test_processes_count_together_and_a_damaged_count_starts_again(snapserve):
     found = samples(snapserve("metrics").stdout)
     bucket = {key[3]: n for key, n in found.items() if key[:2] == ("load_phase_seconds_bucket", 'a "b"\\\n')}
     assert (bucket["0.25"], bucket["0.5"], bucket["640.0"], bucket["+Inf"]) == (0, 50, 50, 100)
+
+
+def test_an_event_loop_does_not_wait_for_a_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics, "_LOCK_SECONDS", 20)
+    (folder := settings.run_folder(tmp_path)).mkdir(parents=True)
+
+    async def count():
+        metrics.FAILURES.add(1, "stream", home=tmp_path)
+
+    with FileLock(folder / "metrics.lock"):
+        asyncio.run(count())
+    assert metrics.FAILURES.rows(metrics.read(tmp_path))["stream",] == [1]
 
 
 def test_a_long_log_is_rotated_under_its_writer(snapserve, monkeypatch):

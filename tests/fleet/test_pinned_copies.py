@@ -27,7 +27,7 @@ def fill(store, tmp_path):
             with contextlib.closing(device.create_arena(size)) as arena:
                 route = copies.fill(image, part, image.manifest.digest(part), device, arena.address)
                 image.check(part, device, arena.address + offsets)
-        return route
+        return route.value
 
     return fill
 
