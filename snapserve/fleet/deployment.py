@@ -17,7 +17,7 @@ from snapserve.fleet.line import Line
 from snapserve.fleet.messages import KEPT, Event, Warm
 from snapserve.fleet.places import Place, Suits
 from snapserve.fleet.recipe import Recipe
-from snapserve.fleet.replica import DRAIN_SECONDS, Replica
+from snapserve.fleet.replica import DRAIN_SECONDS, Errand, Replica
 from snapserve.fleet.revision import Revision
 from snapserve.fleet.roster import Roster, Wish
 from snapserve.fleet.stream import Stream
@@ -159,6 +159,8 @@ class Deployment:
         self._members = self.replicas
         if serving := self.serving:
             self._models_seen = set().union(*(replica.models for replica in serving))
+        elif self._dead():
+            self._load_changed.set()
         self.line.advance()
 
     def on_load(self) -> None:
@@ -279,11 +281,33 @@ class Deployment:
             now = time.monotonic()
             self.on_load()
             self._load_changed.clear()
+            if (dead := self._dead()) and self.has_standby and not self.is_changing:
+                await self._replace(dead)
             if self.is_changing or not self.follows_load:
                 continue
             wanted = self._demand.wanted(now, len(self.active), self.most, self.policy.idle_timeout)
             if wanted != len(self.active):
                 await self._follow_to(wanted)
+
+    def _dead(self) -> Replica | None:
+        """One that is starting again while nothing serves. On a cluster, other nodes may."""
+        if self.request.key or not all(replica.is_restarting for replica in self.active):
+            return None
+        return next(iter(self.active), None)
+
+    async def _replace(self, dead: Replica) -> None:
+        async with self.turn():
+            self.revision.say(f"A standby takes the place of {dead.id}.")
+            await dead.stop(0)  # The standby may need its GPU.
+            try:
+                try:
+                    await self.growth(self.revision).run(1)
+                except SnapserveError as error:
+                    self.revision.say(f"{error}\nStarting {dead.id} again.")
+                    self.join(await self.roster.start(self.revision, Errand(), dead.id, is_new=False))
+            except Exception as error:
+                self.revision.say(f"{dead.id} cannot be replaced: {error}")
+                self.wanted = len(self.active)
 
     async def _follow_to(self, wanted: int) -> None:
         for last_try in (False, True):

@@ -182,16 +182,17 @@ class Gateway:
         self, request: web.Request, body: bytes, deployments: Sequence[Service], stored: bool
     ) -> web.StreamResponse:
         """For what neither waits nor wakes a replica."""
-        replicas = routing.by_load([replica for d in deployments for replica in d.serving], 0)
+        lines = {replica: deployment.line for deployment in deployments for replica in deployment.serving}
+        replicas = routing.by_load(list(lines), 0)
         for replica in (replica for replica in replicas if replica.state == "serving"):
-            with replica.counted():
+            with lines[replica].bypass(replica):
                 if (response := await _ask(replica, request, body, stored and replica is not replicas[-1])) is not None:
                     return response
         raise _no_replica(deployments)
 
     async def _ask_all(self, request: web.Request, body: bytes, deployment: Service) -> web.StreamResponse:
         async def ask(replica: Place) -> web.Response | None:
-            with contextlib.suppress(relay.NoAnswer, aiohttp.ClientError), replica.counted():
+            with contextlib.suppress(relay.NoAnswer, aiohttp.ClientError), deployment.line.bypass(replica):
                 answer = await relay.send(replica.session, relay.Question.of(request, body))
                 response = web.Response(
                     status=answer.status, body=await answer.read(), content_type=answer.content_type

@@ -49,9 +49,5 @@ async def enter(replica: Replica, request: Visit) -> AsyncIterator[Entrance]:
     async with replica.visit(request.purpose):
         check()
         assert replica.engine is not None
-        replica.guests += 1
-        try:
-            with replica.counted():
-                yield replica.engine.entrance
-        finally:
-            replica.guests -= 1
+        with replica.guest():
+            yield replica.engine.entrance

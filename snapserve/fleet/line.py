@@ -1,9 +1,10 @@
 """A deployment's queue: requests wait here, in order, for a replica with room."""
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -80,6 +81,16 @@ class Line:
         self._served.on_load()
         replica.running -= 1
         self.advance()
+
+    @contextlib.contextmanager
+    def bypass(self, replica: Place) -> Iterator[None]:
+        """For a request that does not wait. It takes room, but is not reported as load."""
+        replica.running += 1
+        try:
+            yield
+        finally:
+            replica.running -= 1
+            self.advance()
 
     def advance(self) -> None:
         """Call this whenever a replica may have gained room."""

@@ -9,6 +9,7 @@ import aiohttp
 from snapserve.fleet.port import Port
 
 if TYPE_CHECKING:
+    from snapserve.fleet.line import Line
     from snapserve.fleet.stream import Stream
 
 
@@ -32,9 +33,6 @@ class Place(Protocol):
     def session(self) -> aiohttp.ClientSession | None: ...
 
     def visit(self, purpose: str) -> contextlib.AbstractAsyncContextManager[Port]: ...
-
-    def counted(self) -> contextlib.AbstractContextManager[None]:
-        """For a request that does not go through the line."""
 
     def relabel(self, metrics: str) -> str:
         """With the name that it serves now."""
@@ -61,6 +59,7 @@ class Lender(Protocol):
 
 class Service(Lender, Protocol):
     name: str
+    line: "Line"
 
     @property
     def models(self) -> set[str]: ...

@@ -6,7 +6,7 @@ import select
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -78,14 +78,6 @@ class RemoteReplica:
     async def visit(self, purpose: str) -> AsyncIterator[Port]:
         with contextlib.closing(RemotePort(self._address, self.peers, Visit(self._name, self._facts, purpose))) as port:
             yield port
-
-    @contextlib.contextmanager
-    def counted(self) -> Iterator[None]:
-        self.running += 1
-        try:
-            yield
-        finally:
-            self.running -= 1
 
     def relabel(self, metrics: str) -> str:
         return metrics

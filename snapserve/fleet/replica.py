@@ -105,17 +105,20 @@ class Replica:
         return self._stopping is not None or self.has_ended
 
     @property
+    def is_restarting(self) -> bool:
+        return self.state == "starting" and bool(self.error or self.restarts)
+
+    @property
     def is_open(self) -> bool:
         return self.state == "serving" and not self.is_leaving
 
     @contextlib.contextmanager
-    def counted(self) -> Iterator[None]:
-        """A request that does not go through its deployment's line."""
-        self.running += 1
+    def guest(self) -> Iterator[None]:
+        self.running, self.guests = self.running + 1, self.guests + 1
         try:
             yield
         finally:
-            self.running -= 1
+            self.running, self.guests = self.running - 1, self.guests - 1
             self.host.on_change()
 
     @contextlib.asynccontextmanager

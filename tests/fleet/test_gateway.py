@@ -20,6 +20,10 @@ class Local(SimpleNamespace):
     give_back = property(lambda deployment: deployment.line.give_back)
 
 
+class Replica(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
 @pytest.fixture
 def through_gateway(tmp_path_factory):
     """Runs `use(client, deployment)` against a gateway whose replicas answer with these handlers. None is dead."""
@@ -36,10 +40,8 @@ def through_gateway(tmp_path_factory):
                     await web.UnixSite(runner, path).start()
                 session = aiohttp.ClientSession("http://replica", connector=aiohttp.UnixConnector(path))
                 await stack.enter_async_context(session)
-                replica = SimpleNamespace(
-                    id=f"r{number}", state="serving", running=0, capacity=1, models={"m"}, engine=None
-                )
-                replica.session, replica.refresh_models, replica.counted = session, nothing, contextlib.nullcontext
+                replica = Replica(id=f"r{number}", state="serving", running=0, capacity=1, models={"m"}, engine=None)
+                replica.session, replica.refresh_models = session, nothing
                 replicas.append(replica)
             deployment = Local(name="m", models={"m"}, serving=replicas, api_keys=[], migrates=False, on_load=int)
             deployment.adapters = []
@@ -139,6 +141,18 @@ def test_held_requests_are_served_in_order_and_one_that_leaves_frees_its_place(t
         assert bodies == ["first", "second"]
 
     through_gateway([noting], use)
+
+
+def test_a_request_that_bypassed_the_line_gives_its_room_to_the_next(through_gateway):
+    async def use(client, deployment):
+        deployment.limits_replicas = True
+        with deployment.line.bypass(deployment.serving[0]):
+            asking = asyncio.ensure_future(client.post("/v1/completions"))
+            while not deployment.line.waiting:
+                await asyncio.sleep(0.01)
+        assert (await asking).status == 200
+
+    through_gateway([echo], use)
 
 
 def test_a_stored_response_is_found_on_whichever_replica_has_it(through_gateway):

@@ -1,7 +1,9 @@
 """`migrate` and `scale` on one host, with real vLLM. Every answer is compared with that of an undisturbed run."""
 
 import json
+import os
 import re
+import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -181,10 +183,10 @@ def test_killing_either_end_loses_no_stream(host, step):
     host.assert_nothing_leaks()
 
 
-def test_requests_that_have_only_just_begun_outlive_their_replica(host):
+def test_requests_that_have_only_just_begun_outlive_their_replica_whose_place_a_standby_takes(host):
     """Some have their head by then, and no journal yet."""
     requests, stop = [completion(2), chat(2, n=2, temperature=1, seed=1)], threading.Event()
-    expected, answers = undisturbed(host, requests), []
+    expected, answers, (standby,) = undisturbed(host, requests), [], host.in_state("standby")
 
     def keep_asking(kind):
         while not stop.is_set():
@@ -198,11 +200,23 @@ def test_requests_that_have_only_just_begun_outlive_their_replica(host):
         finally:
             stop.set()
     assert not [each.result() for each in asking if each.exception()] and all(answers)
+    wait_until(lambda: [replica.pid for replica in host.in_state("serving")] == [standby.pid], 10)
+    assert len(host.json("ps")) == 1
+
+
+def test_if_that_standby_dies_too_the_replica_starts_again(host):
+    clients, dead, (standby,) = under_way(host, PAIR), host.serving, host.in_state("standby")
+    os.killpg(standby.pid, signal.SIGSTOP)
+    kill(dead)
+    wait_until(lambda: standby.id in [replica.id for replica in host.in_state("starting")], 10)
+    kill(standby)
+    assert finished(host, clients) == host.expected and host.serving.id == dead.id
 
 
 def test_the_streams_of_a_lone_replica_wait_for_it_to_start_again(host):
     expected = undisturbed(host, CASES.values())
     host("scale", 1)
+    wait_until(lambda: not host.in_state("standby"))
     clients = under_way(host, CASES.values())
     # Only its core, so that the API server lives to tell its clients of an error.
     (core,) = [child for child in psutil.Process(host.serving.pid).children() if "EngineCore" in child.name()]
