@@ -118,11 +118,10 @@ class Coordinator:
     @property
     def draining(self) -> dict[str, float]:
         """Each such node's deadline, by the wall clock."""
-        drained = self.wishes.drained
-        deadlines = {
-            m.node.id: min(m.node.drains_at or math.inf, drained.get(m.node.id, math.inf)) for m in self.members
-        }
-        return {node: deadline for node, deadline in deadlines.items() if deadline < math.inf}
+        return {member.node.id: at for member in self.members if (at := self._drains_at(member)) < math.inf}
+
+    def _drains_at(self, member: Member) -> float:
+        return min(member.node.drains_at or math.inf, self.wishes.drained.get(member.node.id, math.inf))
 
     def lodgers(self, spec: Spec) -> Iterator[tuple[Member, Lodger]]:
         for member in self.members:
@@ -186,9 +185,11 @@ class Coordinator:
         return self._routes
 
     def is_gateway(self, member: Member) -> bool:
-        draining = self.draining
-        labelled = [other for other in self.members if other.node.is_gateway and other.node.id not in draining]
-        return self.wishes.listen is not None and (member in labelled if labelled else member.node.is_head)
+        def is_labelled(each: Member) -> bool:
+            return each.node.is_gateway and self._drains_at(each) == math.inf
+
+        stands_in = member.node.is_head and not any(map(is_labelled, self.members))
+        return self.wishes.listen is not None and (stands_in or is_labelled(member))
 
     def needs(self, member: Member) -> bool:
         is_asker = member.node.is_head or member.node.id in self.wishes.askers

@@ -171,7 +171,7 @@ class Errand:
             retiring.cancel()
 
     def _is_idle(self, member: Member) -> bool:
-        return not any(each.status.running for each in member.state.agent.lodgers if each.status.id == self.replica)
+        return not ((lodger := member.lodger(self.replica)) and lodger.status.running)
 
     async def _wait_for_room(self, until: float) -> None:
         """It goes on serving meanwhile."""

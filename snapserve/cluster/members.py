@@ -11,7 +11,7 @@ from snapserve.cluster import messages
 from snapserve.cluster.messages import Loads, Look, NodeState, Reply, Routes, Wishes
 from snapserve.cluster.platform import KeeperGone, Node, Platform
 from snapserve.errors import NotFoundError, SnapserveError
-from snapserve.fleet.messages import Event
+from snapserve.fleet.messages import Event, Lodger
 
 logger = logging.getLogger("snapserve")
 
@@ -45,6 +45,9 @@ class Member:
         """Set while it runs a gateway."""
         self.is_up = self.is_known = self.has_failed = self._has_looked = False
         self._users, self._used_at, self._turn = 0, time.monotonic(), asyncio.Lock()
+
+    def lodger(self, replica: str) -> Lodger | None:
+        return next((each for each in self.state.agent.lodgers if each.status.id == replica), None)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

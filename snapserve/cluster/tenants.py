@@ -24,7 +24,7 @@ async def engage(cluster: Coordinator, request: Engage, member: Member, say: Say
             (name for name, tag in tags.items() if tag.holder == request.tag.holder and not tag.is_abandoned), None
         )
         replica = replica or await _start(cluster, spec, key, request, member)
-        while lodger := next((each for each in member.state.agent.lodgers if each.status.id == replica), None):
+        while lodger := member.lodger(replica):
             if lodger.status.state == "serving":
                 return Engaged(routes.route_to(cluster, member, lodger), cluster.wishes.token)
             await asyncio.sleep(0.05)
