@@ -20,7 +20,10 @@ def request_for(config: Any, variables: Mapping[str, str] = {}) -> Warm:
     loading, options = config.model_loading_config, config.engine_kwargs
     model = loading.model_source or loading.model_id
     if not isinstance(model, str) or "://" in model:
-        raise InputError(f"The model_source of {config.model_id} is a bucket. Give a Hugging Face id, folder or image.")
+        raise InputError(
+            f"The model_source of {config.model_id} is a bucket. Give a Hugging Face id, a folder or an image's name. "
+            "For images that were pushed to a bucket, set SNAPSERVE_REMOTE too."
+        )
     if options.get("revision") and not os.path.exists(model):
         model += f"@{options['revision']}"
     standby = config.experimental_configs.get(STANDBY, 0)

@@ -24,15 +24,14 @@ def _for_any_node(request: Warm, model: str) -> Warm:
     from snapserve.cluster import neighbours
 
     request.arguments = Arguments(request.arguments, Path(request.folder)).spelt_out()
-    request.model, request.environment, request.peers = model, neighbours.carried(request.environment), None
+    request.environment = neighbours.carried(request.environment) | neighbours.for_reading(request.environment)
+    request.model, request.peers = model, None
     # Each node finds its own. This says only whether vLLM needs any.
     request.gpus = [] if gpus.is_cpu_build() else ["any"]
     return request
 
 
 def warm(request: Warm, model: str, address: str | None, phases: Phases) -> Report:
-    if "://" in model:
-        raise InputError("On a cluster, fetch the image to one node first, with `snapserve pull`, and give its name.")
     home, request = settings.home(), _for_any_node(request, model)
     if address is None:
         with client.connect_or_fail(home) as connection, phases:

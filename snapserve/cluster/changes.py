@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from blake3 import blake3
 
-from snapserve.cluster import routes
+from snapserve.cluster import neighbours, routes
 from snapserve.cluster.coordinator import Coordinator
 from snapserve.cluster.errands import ranks_of
 from snapserve.cluster.members import Member
@@ -48,6 +48,7 @@ async def warm(cluster: Coordinator, request: Warm, asker: Member, say: Say) -> 
     _check_address(cluster, request)
     resolve = Resolve(request.model or "", request.environment, request.folder)
     request.image = await cluster.supply.resolve(resolve, asker, say)
+    request.environment = neighbours.carried(request.environment)
     cluster.wishes.askers = list({*cluster.wishes.askers, asker.node.id}.intersection(cluster.members.by_id))
     if old:
         await _replace(cluster, old, request.replacing(old.request), say)

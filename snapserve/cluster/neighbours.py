@@ -24,12 +24,18 @@ logger = logging.getLogger("snapserve")
 
 _CARRIED = re.compile(r"(VLLM|NCCL|HF|TRANSFORMERS|TRITON|FLASHINFER|OMP)_.*|(PY)?TORCH.*|PYTHONHASHSEED")
 _OF_ONE_HOST = re.compile(r".*_(DIR|ROOT|HOME|CACHE|PATH|IFNAME|HCA|IP|PORT)")
+_FOR_READING = re.compile(r"AWS_.*|SNAPSERVE_(REMOTE|TOKEN)")
 _RESTART_SECONDS = 2
 
 
 def carried(environment: Mapping[str, str]) -> dict[str, str]:
     """Those of an asker's variables that go to engines on any node."""
     return {n: value for n, value in environment.items() if _CARRIED.fullmatch(n) and not _OF_ONE_HOST.fullmatch(n)}
+
+
+def for_reading(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that go only as far as finding the model."""
+    return {name: value for name, value in environment.items() if _FOR_READING.fullmatch(name)}
 
 
 def environment_here(given: Mapping[str, str]) -> dict[str, str]:

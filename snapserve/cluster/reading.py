@@ -5,15 +5,27 @@ import logging
 import os
 import sys
 
+from snapserve import settings
 from snapserve.cluster import messages
 from snapserve.cluster.messages import Resolve, Resolved
 from snapserve.errors import NotFoundError, SnapserveError
 from snapserve.fleet.messages import Failure
 from snapserve.memory.device import Progress, no_progress
+from snapserve.multicast import bucket, remote
 from snapserve.snapshot import source
 from snapserve.snapshot.checkpoint import Checkpoint
 from snapserve.snapshot.store import Store
 from snapserve.units import some_of
+
+
+def _fetch(model: str) -> str | None:
+    """From its bucket, or else from SNAPSERVE_REMOTE, with its engine images."""
+    if os.path.exists(model) or not (bucket.is_url(model) or settings.remotes()):
+        return None
+    image, pulling = remote.fetch_model(Store(), model, lambda _: None) or (None, None)
+    if pulling and pulling.wait() and pulling.error:
+        raise pulling.error
+    return image
 
 
 def resolve(request: Resolve) -> Resolved:
@@ -26,6 +38,10 @@ def resolve(request: Resolve) -> Resolved:
 
     if os.path.exists(request.model) and not request.reads:
         return Resolved(None, is_path=True)
+    if bucket.is_url(request.model) and not request.reads:
+        return Resolved(None)  # Only the bucket knows what the name means now.
+    if request.reads and (fetched := _fetch(request.model)):
+        return Resolved(fetched)
     try:
         with source.current(Store(), request.model, watch, downloads=request.reads) as image:
             return Resolved(image.id, notes)

@@ -2,14 +2,18 @@
 
 import asyncio
 import math
+import socket
+import weakref
 
 from snapserve.errors import NotFoundError
-from snapserve.fleet import messages
+from snapserve.fleet import conditions, messages
 from snapserve.fleet.agent import Agent, attended
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.growth import Growth
-from snapserve.fleet.messages import KEPT, Done, Lodger, Lodgers, Say
+from snapserve.fleet.messages import KEPT, Done, Event, Lodger, Lodgers, Say
 from snapserve.fleet.replica import Replica
+
+_warned = weakref.WeakSet[Deployment]()
 
 
 def _find(agent: Agent, key: str) -> Deployment:
@@ -22,12 +26,23 @@ def _find(agent: Agent, key: str) -> Deployment:
 async def answer(agent: Agent, request: messages.Lodging, say: Say) -> Done | Lodgers:
     if isinstance(request, messages.AddEngine):
         async with attended(deployment := _find(agent, request.key), deployment.request.timeout, say):
+            _warn_once(deployment, request, say)
             await _add(deployment, request)
     elif isinstance(request, messages.RetireEngine):
         await _retire(agent, request)
     elif isinstance(request, messages.Refresh):
         await _refresh(_find(agent, request.key), request.adapters)
     return _list(agent)
+
+
+def _warn_once(deployment: Deployment, request: messages.AddEngine, say: Say) -> None:
+    """As `warm` does for its own host."""
+    if deployment not in _warned:
+        _warned.add(deployment)
+        store, ranks = deployment.revision.source.store, deployment.revision.recipe.arguments.ranks
+        for finding in conditions.for_a_deployment(store, ranks, max(request.neighbours, 1)):
+            if finding.state == conditions.LIMITED:
+                say(Event(f"Warning, on {socket.gethostname()}: {finding.text}"))
 
 
 def _list(agent: Agent) -> Lodgers:

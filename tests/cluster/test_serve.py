@@ -1,6 +1,8 @@
 """The Serve option and its examples, with real Ray and vLLM. The tests share one cluster, and use it up in order."""
 
+import contextlib
 import json
+import os
 import time
 
 import pytest
@@ -8,9 +10,10 @@ import torch
 import yaml
 
 import snapserve
+from tests import buckets
 from tests.cluster import clusters
 from tests.cluster.clusters import MODEL
-from tests.command import ask, request, status, tokens, wait_until
+from tests.command import Command, ask, request, status, tokens, wait_until
 from tests.migration.hosts import ROOT, chat, completion, finished, under_way, undisturbed
 from tests.plugin import engines
 
@@ -131,7 +134,21 @@ def test_killing_the_coordinator_fails_no_stream_and_a_node_that_ray_drains_hand
     assert finished(cluster, clients) == cluster.expected and not cluster.prefills()
 
 
-def test_a_new_node_needs_no_source_and_the_python_examples_run_there(cluster):
+@pytest.fixture
+def remote(cluster, tmp_path, monkeypatch):
+    """The variables for a bucket that only the last host can reach, in which the model is called `far`."""
+    with contextlib.ExitStack() as running:
+        with cluster.hosts[3].entered():
+            running.enter_context(buckets.server(tmp_path, monkeypatch))
+            publisher = Command(tmp_path / "store")
+            publisher("snapshot", cluster.model, "--name", "far")
+            publisher("push", "far", "--to", "s3://models")
+        yield {n: value for n, value in os.environ.items() if n.startswith("AWS_")} | {
+            "SNAPSERVE_REMOTE": "s3://models"
+        }
+
+
+def test_a_new_node_needs_no_source_and_the_python_examples_run_there_one_from_a_bucket(cluster, remote):
     from examples.torch_app import new_model
 
     snapserve.snapshot_module(model := new_model(), "scorer", store=cluster.ray.head.home)
@@ -139,7 +156,7 @@ def test_a_new_node_needs_no_source_and_the_python_examples_run_there(cluster):
     scorer = {"name": "scorer", "route_prefix": "/score", "import_path": "examples.torch_app:app"}
     scorer["deployments"] = [{"name": "Scorer", "num_replicas": 1}]
     cluster.ray.join(cluster.hosts[3], gpus=2)
-    scale(cluster, 2, chatter | {"runtime_env": {"env_vars": {"MODEL": "bytes"}}}, scorer)
+    scale(cluster, 2, chatter | {"runtime_env": {"env_vars": {"MODEL": "far"} | remote}}, scorer)
     route, body = chat(4, model="chat", stream=False)
     wait_until(lambda: status(cluster.url, f"/chat{route}", body) == 200)
     wait_until(lambda: status(cluster.url, "/score", [0.0] * 4) == 200)

@@ -1,14 +1,16 @@
 """`warm --ray`, with real Ray and vLLM. Ray's GPUs are logical. The tests share one cluster, and use it up in order."""
 
 import http.client
+import os
 
 import psutil
 import pytest
 
+from tests import buckets
 from tests.checkpoints import llama_tensors
 from tests.cluster import clusters
 from tests.cluster.clusters import MODEL
-from tests.command import request, samples, status, tokens, wait_until
+from tests.command import Command, request, samples, status, tokens, wait_until
 from tests.migration.hosts import (
     VLLM,
     Client,
@@ -31,6 +33,7 @@ LOAD = [completion(240), chat(240, temperature=1, seed=7)]
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     with clusters.cluster(tmp_path_factory.mktemp("ray"), 5) as cluster:
+        cluster.hosts[2].entry += ["prlimit", "--nofile=4000"]
         cluster.ray.join(*cluster.hosts[1:3], gpus=1)
         cluster.show_model(cluster.ray.head)
         words = ["warm", MODEL, "--name", "m", "--replicas", 2, "--ray", "auto", "--host", "0.0.0.0", "--", *VLLM]
@@ -56,6 +59,11 @@ def test_replicas_on_several_nodes_give_plain_vllms_tokens_and_the_model_was_rea
         text = page.read().decode()
     assert all(f'replica="{r["id"]}"' in text for r in replicas) and samples(text)["failures_total", "start"] == 0
     assert samples(cluster.on(cluster.hosts[2])("metrics").stdout)["received_bytes_total", "image", "tcp"] > 0
+
+
+def test_a_node_with_a_low_limit_warns_once(cluster):
+    (warning,) = [line for line in cluster.started.stderr.splitlines() if "may open" in line]
+    assert "Warning, on host2: A process may open 4000 files" in warning
 
 
 def test_logs_come_from_every_node(cluster):
@@ -186,6 +194,20 @@ def test_a_rollout_serves_the_new_weights_and_an_idle_deployment_wakes_for_a_req
     assert undisturbed(cluster, LOAD[:1]) != cluster.expected[:1] and [r["pid"] for r in cluster.ps()] == [
         standby["pid"]
     ]
+
+
+def test_a_model_in_a_bucket_is_fetched_with_the_commands_keys(cluster, tmp_path, monkeypatch):
+    """No node has them in its own environment."""
+    with buckets.server(tmp_path, monkeypatch):
+        publisher, asker = Command(tmp_path / "store"), cluster.on(cluster.ray.head)
+        asker.environment = asker.environment | {n: v for n, v in os.environ.items() if n.startswith("AWS_")}
+        for seed, (name, model) in enumerate({"far": "s3://models/prod/far", "near": "near"}.items(), 2):
+            image = publisher.json("snapshot", write_byte_llama(tmp_path / name, llama_tensors(seed)))["id"]
+            publisher("push", name, "--to", "s3://models/prod")
+            assert asker.json("warm", model, "--replicas", 0)["deployment"] == name
+            assert asker.json("stop", name) == {"stopped": [name]} and image in asker("ls", "--json").stdout
+            asker.environment["SNAPSERVE_REMOTE"] = "s3://models/prod"
+        assert "has no image 'none'" in asker("warm", "s3://models/prod/none", "--name", "x", code=4).stderr
 
 
 def test_a_drained_node_is_left_empty_and_stopping_or_sigterm_to_a_foreground_warm_leaves_only_the_images(cluster):
