@@ -1,0 +1,95 @@
+"""Small models of many architectures and layouts, with random weights, as transformers saves them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+_VOCABULARY = 512
+_IMAGE = "<image>"
+_SHAPE: dict[str, Any] = {
+    "vocab_size": _VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_EYES = {"model_type": "clip_vision_model", "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+_EYES |= {"num_attention_heads": 2, "image_size": 56, "patch_size": 14}
+_WINDOWS = {"sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_LATENT = {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+_LATENT |= {"v_head_dim": 128, "first_k_dense_replace": 4, "num_key_value_heads": 4}
+_CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 256, "block_dim": 256}
+_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+
+
+@dataclass(frozen=True)
+class Kind:
+    model_type: str
+    config: dict[str, Any] = field(default_factory=dict)
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def sees(self) -> bool:
+        return "vision_config" in self.config
+
+
+KINDS = {
+    "tensor-parallel": Kind("llama", arguments=("-tp", "2")),
+    "pipeline-parallel": Kind("llama", arguments=("-pp", "2")),
+    "no-prefix-cache": Kind("llama", arguments=("--no-enable-prefix-caching",)),
+    "transformers-backend": Kind("llama", arguments=("--model-impl", "transformers")),
+    "qwen2": Kind("qwen2"),
+    "qwen3": Kind("qwen3", {"tie_word_embeddings": True}),
+    "gemma2": Kind("gemma2", _WINDOWS),
+    "gemma3": Kind("gemma3_text", _WINDOWS),
+    "phi3": Kind("phi3"),
+    "opt": Kind("opt", {"ffn_dim": 512, "word_embed_proj_dim": 256, "num_key_value_heads": 4}),
+    "bloom": Kind("bloom", {"num_key_value_heads": 4}),
+    "mixtral": Kind("mixtral", {"num_local_experts": 4}),
+    "mamba2": Kind("mamba2", {"num_heads": 8, "n_groups": 1}),
+    "lfm2": Kind("lfm2", _CONVOLUTIONS),
+    "deepseek": Kind("deepseek_v2", _LATENT),
+    "llava": Kind("llava", {"vision_config": _EYES, "image_token_index": _VOCABULARY - 1, "image_seq_length": 16}),
+}
+
+
+def write(kind: Kind, folder: Path) -> Path:
+    """Its tokens are bytes, because some architectures accept no other kind of tokenizer."""
+    settings = {"text_config": _SHAPE | {"model_type": "llama"}} if kind.sees else _SHAPE
+    config = transformers.AutoConfig.for_model(kind.model_type, **settings | kind.config)
+    maker: Any = transformers.AutoModelForImageTextToText if kind.sees else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    model = maker.from_config(config)
+    for parameter in model.parameters():  # As they are made, biases are zero and the context hardly matters.
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.bfloat16().save_pretrained(folder)
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"<{n}>" for n in range(256, _VOCABULARY - 1)), _IMAGE]
+    words = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    words.add_special_tokens([_IMAGE])
+    saved: Any = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=_TEMPLATE)
+    if kind.sees:
+        _name_as_on_the_hub(folder / "model.safetensors")
+        pictures = transformers.CLIPImageProcessorPil(size={"shortest_edge": 56}, crop_size=56)
+        eyes = {"patch_size": 14, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        saved = transformers.LlavaProcessor(pictures, saved, image_token=_IMAGE, chat_template=_TEMPLATE, **eyes)
+    saved.save_pretrained(folder)
+    return folder
+
+
+def _name_as_on_the_hub(path: Path) -> None:
+    """transformers 5 leaves a level out of the vision tower's names, which vLLM needs."""
+    tensors = safetensors.torch.load(path.read_bytes())
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in tensors.items()}
+    safetensors.torch.save_file(renamed, path, {"format": "pt"})
