@@ -13,7 +13,7 @@ from pathlib import Path
 _TENSOR = 512
 
 
-def _write(path: Path, tensors: int, size: int, prefix: str = "model.layers.1.mlp.experts.") -> Path:
+def write_random(path: Path, tensors: int, size: int, prefix: str = "model.layers.1.mlp.experts.") -> Path:
     path.parent.mkdir()
     with path.open("wb") as file:
         file.seek(8)
@@ -43,12 +43,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as name:
         folder = Path(name)
         for tensors in (25_000, 250_000):
-            model, home = _write(folder / f"{tensors}/model.safetensors", tensors, _TENSOR), folder / f"store{tensors}"
+            model = write_random(folder / f"{tensors}/model.safetensors", tensors, _TENSOR)
+            home = folder / f"store{tensors}"
             _measure(f"snapshot of {tensors}", home, "snapshot", model, "--name", "m")
             _measure(f"verify of {tensors}", home, "verify")
             _measure(f"export of {tensors}", home, "export", "m", folder / f"out{tensors}")
         for label, tensors in (("too many tensors", 1_200_000), ("too long a header", 2_500_000)):
-            model = _write(folder / f"{tensors}/model.safetensors", tensors, 0, prefix="")
+            model = write_random(folder / f"{tensors}/model.safetensors", tensors, 0, prefix="")
             _measure(f"refusing {label}", folder / "store", "snapshot", model, code=3)
 
 
