@@ -10,7 +10,7 @@ import pytest
 
 from tests.checkpoints import write_llama
 from tests.command import Command, ask
-from tests.hub_models import SMOL
+from tests.hub_models import GPT2, SMALL
 
 pytestmark = pytest.mark.vllm
 ROOT = Path(__file__).parents[1]
@@ -58,7 +58,9 @@ def serve_and_chat(snapserve, model, replicas, *arguments):
 def test_a_wheel_serves_two_replicas_of_a_hub_model(repository, tmp_path):
     pip(sys.executable, "wheel", repository, "--wheel-dir", tmp_path)
     shutil.rmtree(repository)
-    assert "Paris" in serve_and_chat(install(*tmp_path.glob("*.whl"), tmp_path), SMOL, 2)
+    (tmp_path / "quiz.jinja").write_text("Q: What is the capital of Italy?\nA: Rome\nQ: {{ messages[0].content }}\nA:")
+    template = ["--", "--chat-template", tmp_path / "quiz.jinja"] if SMALL == GPT2 else []  # It has none of its own.
+    assert "Paris" in serve_and_chat(install(*tmp_path.glob("*.whl"), tmp_path), SMALL, 2, *template)
 
 
 def test_a_git_url_serves_a_folder_at_tensor_parallel_2(repository, tmp_path):

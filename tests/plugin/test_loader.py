@@ -14,7 +14,7 @@ from snapserve.snapshot.image import Image
 from snapserve.snapshot.verify import damaged_names
 from tests.checkpoints import flip_byte, llama_tensors, write_adapter, write_llama
 from tests.conftest import HAS_GPU
-from tests.hub_models import GPT2, SMOL
+from tests.hub_models import GPT2, SMALL
 from tests.images import engine_names, rewrite_engine_image
 from tests.plugin.engines import generate, miss_then_hit, mount_read_only, pretend_release, run
 
@@ -40,9 +40,9 @@ def tiny(built, store):
 
 
 @on_the_cpu
-def test_smollm2_gives_the_default_loaders_output(store):
-    miss_then_hit(SMOL)
-    assert any(name.name.startswith(SMOL) for name in store.names())
+def test_a_hub_model_gives_the_default_loaders_output(store):
+    miss_then_hit(SMALL)
+    assert any(name.name.startswith(SMALL) for name in store.names())
 
 
 @on_the_cpu

@@ -14,7 +14,7 @@ from snapserve.snapshot.checkpoint import read_checkpoint
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.packs import list_packs
 from tests.checkpoints import MIB, noise, pack_bytes, same_tensors, some_tensors, write_checkpoint
-from tests.hub_models import SMOL
+from tests.hub_models import GPT2
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -203,7 +203,7 @@ def test_a_hub_id_that_has_moved_on_is_not_served_stale(store, tmp_path, monkeyp
 
 
 def test_a_hub_id_is_read_from_the_cache_when_the_hub_is_out_of_reach(store):
-    result = snapserve.snapshot_checkpoint(SMOL)
-    assert result.name == SMOL and snapserve.load_tensors(SMOL)["model.embed_tokens.weight"].shape == (49152, 576)
+    result = snapserve.snapshot_checkpoint(GPT2)
+    assert result.name == GPT2 and snapserve.load_tensors(GPT2)["wte.weight"].shape == (50257, 768)
     with pytest.raises(snapserve.SnapserveError, match="nobody/nothing is not a path"):
         snapserve.snapshot_checkpoint("nobody/nothing")
