@@ -71,12 +71,14 @@ def steps(spec: Spec, engines: Sequence[Engine], draining: Collection[str]) -> l
     pool = [engine for engine in pool if engine not in woken]
     least, after = spec.policy.standby or 0, len(active) + missing - len(leaving)
     most = max(least, spec.keeps_spare, (spec.most - after) * spec.policy.follows_load)
+    # These may never find room, so an engine that exists is kept in their place.
+    unplaced = [engine for engine in pool if engine.node is None]
     for engine in leaving:
-        keeps = len(pool) < most and engine.state is not State.STARTING and engine.key == spec.current
+        keeps = len(pool) - len(unplaced) < most and engine.state is not State.STARTING and engine.key == spec.current
         found.append(Remove(engine.id, keeps := keeps and engine.node not in draining))
         pool += [engine] * keeps
     spare = sorted((engine for engine in pool if engine.state is State.STANDBY), key=lambda e: not e.is_stuck)
-    found += [Remove(engine.id) for engine in spare[: max(len(pool) - most, 0)]]
+    found += [Remove(engine.id) for engine in (unplaced + spare)[: max(len(pool) - most, 0)]]
     # Standbys go first, because each needs a GPU while it starts. One that has woken is replaced when all is calm.
     is_calm = not woken and all(engine.state is not State.STARTING for engine in active)
     found += [Start(stands_by=True)] * (least - len(pool)) * is_calm

@@ -35,6 +35,15 @@ def test_scaling_down_takes_what_costs_least_and_keeps_as_many_standbys_as_are_w
     assert steps(spec(1, standby=1), engines, []) == [Remove("new"), Remove("idle", keeps=True), Remove("less")]
 
 
+def test_a_standby_that_has_found_no_room_gives_way_to_a_replica_that_leaves():
+    unplaced = engine("unplaced", State.RESTING, node=None)
+    given_way = [Remove("leaves", keeps=True), Remove("unplaced")]
+    assert steps(spec(0, standby=1), [unplaced, engine("leaves")], []) == given_way
+    assert steps(spec(0, ("app", "m"), standby=1), [unplaced, engine("leaves", State.ABANDONED)], []) == given_way
+    assert steps(spec(0, standby=1), [engine("standby", State.STANDBY), unplaced], []) == [Remove("unplaced")]
+    assert steps(spec(0, standby=1), [unplaced], []) == []
+
+
 def test_a_draining_node_is_emptied_and_its_replicas_replaced_unless_they_are_serves():
     engines = [engine("replica"), engine("standby", State.STANDBY), engine("other", node="b")]
     assert steps(spec(2), engines, ["a"]) == [Remove("replica"), Remove("standby"), Start()]
