@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 
 import pytest
 
@@ -7,6 +8,8 @@ from snapserve.snapshot.store import Store
 
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # So that in float32 the batch does not change the tokens.
+# A shell's background job ignores SIGINT, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
