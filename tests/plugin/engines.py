@@ -65,6 +65,13 @@ def pretend_release(folder, version):
     sys.path.insert(0, str(write_release(folder, version)))
 
 
+def fork_ranks():
+    """On a CPU vLLM spawns them, and each would import it again."""
+    from vllm.v1.executor import multiproc_executor
+
+    multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+
+
 def _child(folder, environment, settings, use, first):
     first()
     os.environ.update(environment)

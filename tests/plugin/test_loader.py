@@ -16,7 +16,7 @@ from tests.checkpoints import flip_byte, llama_tensors, write_adapter, write_lla
 from tests.conftest import HAS_GPU
 from tests.hub_models import GPT2, SMALL
 from tests.images import engine_names, rewrite_engine_image
-from tests.plugin.engines import generate, miss_then_hit, mount_read_only, pretend_release, run
+from tests.plugin.engines import fork_ranks, generate, miss_then_hit, mount_read_only, pretend_release, run
 
 pytestmark = pytest.mark.vllm
 on_the_cpu = pytest.mark.skipif(HAS_GPU, reason="runs where the hub's models and several CPU ranks are at hand")
@@ -48,22 +48,21 @@ def test_a_hub_model_gives_the_default_loaders_output(store):
 @on_the_cpu
 def test_gpt2_at_tensor_parallel_2_gives_the_default_loaders_output(store):
     settings = {"tensor_parallel_size": 2, "environment": {"OMP_NUM_THREADS": "1"}}
-    expected = miss_then_hit(GPT2, restores=2, **settings)
+    expected = miss_then_hit(GPT2, restores=2, first=fork_ranks, **settings)
     (name,) = engine_names(store)
     with Image.named(store, name) as image:
         assert [part.name for part in image.header.parts] == ["rank0", "rank1"]
 
     flip_byte(store, name, "h.3.mlp.c_fc.weight")
-    one_rank_damaged = run(GPT2, **settings)
+    one_rank_damaged = run(GPT2, **settings)  # With ranks spawned, as vLLM has it.
     assert one_rank_damaged.output == expected
     assert "h.3.mlp.c_fc.weight" in one_rank_damaged.said and "another rank could not" in one_rank_damaged.said
 
 
 @on_the_cpu
 def test_pipeline_stages_each_restore_their_own_layers(store, tmp_path):
-    miss_then_hit(
-        write_llama(tmp_path / "tiny"), restores=2, pipeline_parallel_size=2, environment={"OMP_NUM_THREADS": "1"}
-    )
+    settings = {"pipeline_parallel_size": 2, "environment": {"OMP_NUM_THREADS": "1"}}
+    miss_then_hit(write_llama(tmp_path / "tiny"), restores=2, first=fork_ranks, **settings)
 
 
 @pytest.mark.parametrize(
