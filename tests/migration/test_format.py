@@ -14,7 +14,8 @@ def content(parcel):
 
 def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
     with tarfile.open(Path(__file__).with_name("checkpoint-v1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Absent before Python 3.11.4.
+        archive.extractall(tmp_path)
     with Checkpoint(Image.named(Store(tmp_path), "saved")) as stored:
         record = stored.record
         assert (record.deployment, record.arguments, record.keys) == ("m", ["-tp", "2"], [b"h cold", b"h hot"])

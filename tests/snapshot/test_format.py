@@ -27,7 +27,8 @@ TENSORS = {"big": torch.arange(300_000, dtype=torch.int32) % 251, "scale": torch
 @pytest.fixture
 def old(store):
     with tarfile.open(Path(__file__).with_name("store-v1.tar.xz")) as archive:
-        archive.extractall(store.root, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Absent before Python 3.11.4.
+        archive.extractall(store.root)
     return store
 
 
