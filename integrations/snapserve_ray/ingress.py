@@ -43,7 +43,8 @@ async def _answers(call: str, stream: Stream, milliseconds: float) -> AsyncGener
             body = b"".join([frame.data async for frame in frames if isinstance(frame, Body)])
             yield calls.answer_of(call, head.status, body)
         else:
-            held.pop_all()  # The batches are read in a task of their own, which closes the frames.
+            if milliseconds:
+                held.pop_all()  # The batches are read in a task of their own, which closes the frames.
             async with contextlib.aclosing(upstream_llm.in_batches(_events(stream, frames), milliseconds)) as batches:
                 async for batch in batches:
                     yield batch
