@@ -153,7 +153,8 @@ def survey(name: str, folder: Path, arguments: list[str]) -> bool:
         print(f"{name}: plain vLLM cannot run it here: {error}", flush=True)
         return True
     try:
-        print(f"{name}: {'; '.join(Trial(kind, model, arguments, expected).steps())}", flush=True)
+        for step in Trial(kind, model, arguments, expected).steps():
+            print(f"{name}: {step}", flush=True)
     except (Wrong, OSError, subprocess.CalledProcessError) as error:
         print(f"{name}: FAILED: {error}", flush=True)
         return False
