@@ -44,12 +44,10 @@ _FOR_EVERY_ENGINE = (
     *("entrypoints.cli.serve", "entrypoints.cli.benchmark.main", "entrypoints.cli.launch", "entrypoints.cli.run_batch"),
     *("entrypoints.cli.openai", "entrypoints.cli.preload", "entrypoints.cli.snapshot", "v1.engine.async_llm"),
     *("v1.engine.core", "v1.executor.multiproc_executor", "model_executor.models.transformers"),
-)
-_ON_A_GPU = ("v1.worker.gpu_worker", "v1.worker.gpu.model_runner", "compilation.backends")
-_ON_A_CPU = (
     *("model_executor.layers.quantization.online.base", "entrypoints.launchers.run_batch"),
     *("entrypoints.generate.structured_decisions.api_router", "entrypoints.openai.responses.api_router"),
 )
+_ON_A_GPU = ("v1.worker.gpu_worker", "v1.worker.gpu.model_runner", "compilation.backends")
 _SHARED_WITH_THE_ENGINE = ("vllm.config", "vllm.distributed", "vllm.compilation", "vllm.multimodal", "vllm.tokenizers")
 _NOT_OF_THE_MODEL = (*_SHARED_WITH_THE_ENGINE, "torch.", "triton.", "threading", "transformers.tokenization")
 
@@ -194,7 +192,7 @@ def warm_up_watch() -> Callable[[], bool]:
 
 
 def modules_to_preload(on_gpu: bool) -> list[str]:
-    return [f"vllm.{name}" for name in (*_FOR_EVERY_ENGINE, *(_ON_A_GPU if on_gpu else _ON_A_CPU))]
+    return [f"vllm.{name}" for name in (*_FOR_EVERY_ENGINE, *(_ON_A_GPU if on_gpu else ()))]
 
 
 def run_command_line() -> None:

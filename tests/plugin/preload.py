@@ -15,7 +15,7 @@ for module in (
     "v1.engine.core",
     "model_executor.model_loader",
     "model_executor.models.transformers",
-    *["model_executor.layers.quantization.online.base"] * (not HAS_GPU),
+    "model_executor.layers.quantization.online.base",
 ):
     importlib.import_module(f"vllm.{module}")
 gc.freeze()

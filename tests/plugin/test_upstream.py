@@ -78,8 +78,7 @@ def test_what_the_gpu_worker_and_the_parent_count_on_is_there():
     source = inspect.getsource(Worker.sleep)
     assert source.index("sleep_mode_backend.suspend(") < source.index(upstream.FREE_MEMORY_CHECK)
     assert issubclass(worker.GpuWorker, Worker)
-    for on_gpu in (True, False):
-        assert all(map(importlib.util.find_spec, upstream.modules_to_preload(on_gpu)))
+    assert all(map(importlib.util.find_spec, upstream.modules_to_preload(on_gpu=True)))
 
 
 def test_the_routes_that_clients_must_not_reach_keep_their_names():
