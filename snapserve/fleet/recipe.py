@@ -157,7 +157,10 @@ class Recipe:
 
     def parent_environment(self) -> dict[str, str]:
         environment = _DEFAULTS | ({} if self.request.gpus else _ON_A_CPU) | self.request.environment
-        if not self.request.gpus and not self.arguments.has("enforce-eager"):
+        if self.request.gpus:
+            # vLLM reads it as it is imported, and knows fewer ways to name a GPU than CUDA does.
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.request.gpus)
+        elif not self.arguments.has("enforce-eager"):
             # Eager is the default there, and vLLM would still spend seconds on compiling its logprob function.
             environment.setdefault("TORCHDYNAMO_DISABLE", "1")
         if "VLLM_PLUGINS" in environment:

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from snapserve.errors import SnapserveError
-from snapserve.fleet import channel, client
+from snapserve.fleet import channel, client, gpus
 from snapserve.fleet.messages import Stop
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
@@ -85,6 +85,8 @@ def alive(processes):
 @pytest.fixture(scope="class")
 def fleet(built, tmp_path_factory):
     with command_with_copy_of(built.store, tmp_path_factory.mktemp("fleet") / "store") as snapserve:
+        if HAS_GPU:  # CUDA takes the start of a UUID, and vLLM does not.
+            snapserve.environment["CUDA_VISIBLE_DEVICES"] = gpus.usable_gpus()[0][:12]
         words = [built.model, "--name", "tiny", "--api-key", KEY, *OPTIONS, "--", *VLLM]
         report = snapserve.json("warm", "--replicas", 2, *words)
         yield SimpleNamespace(snapserve=snapserve, url=report["url"], report=report, words=words)
