@@ -4,6 +4,7 @@ vLLM loads every plugin at every start, so this uses only its oldest public name
 """
 
 import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -16,9 +17,11 @@ def register(reason: str) -> None:
     except ImportError:
         return log.warning("snapserve: %s", reason)
 
+    warn_once = functools.cache(log.warning)  # A GPU worker makes two loaders.
+
     class Loader(DefaultModelLoader):
         def __init__(self, load_config: Any) -> None:
-            log.warning("snapserve: No image is used. %s", reason)
+            warn_once("snapserve: No image is used. %s", reason)
             super().__init__(dataclasses.replace(load_config, load_format="auto"))
 
     register_model_loader("snapserve")(Loader)

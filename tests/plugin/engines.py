@@ -65,6 +65,14 @@ def pretend_release(folder, version):
     sys.path.insert(0, str(write_release(folder, version)))
 
 
+def with_a_second_loader(llm):
+    """As a GPU worker makes one."""
+    from vllm.model_executor.model_loader import get_model_loader
+
+    get_model_loader(llm.llm_engine.vllm_config.load_config)
+    return generate(llm)
+
+
 def fork_ranks():
     """On a CPU vLLM spawns them, and each would import it again."""
     from vllm.v1.executor import multiproc_executor

@@ -16,7 +16,15 @@ from tests.checkpoints import flip_byte, llama_tensors, write_adapter, write_lla
 from tests.conftest import HAS_GPU
 from tests.hub_models import GPT2, SMALL
 from tests.images import engine_names, rewrite_engine_image
-from tests.plugin.engines import fork_ranks, generate, miss_then_hit, mount_read_only, pretend_release, run
+from tests.plugin.engines import (
+    fork_ranks,
+    generate,
+    miss_then_hit,
+    mount_read_only,
+    pretend_release,
+    run,
+    with_a_second_loader,
+)
 
 pytestmark = pytest.mark.vllm
 on_the_cpu = pytest.mark.skipif(HAS_GPU, reason="runs where the hub's models and several CPU ranks are at hand")
@@ -152,7 +160,7 @@ def test_a_read_only_store_is_restored_from_without_a_warning(store, tiny):
 
 
 def test_on_another_vllm_release_it_loads_as_vllm_does_with_one_warning(store, tiny, tmp_path):
-    other = run(tiny[0], first=functools.partial(pretend_release, tmp_path, "0.99.0"))
+    other = run(tiny[0], use=with_a_second_loader, first=functools.partial(pretend_release, tmp_path, "0.99.0"))
     assert other.output == tiny[1]
     assert other.said.startswith("No image is used. vLLM 0.99.0 is installed") and "\n" not in other.said
 
