@@ -167,6 +167,8 @@ def main() -> None:
     parser.add_argument("--kind", action="append", choices=kinds.KINDS)
     at = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     given, arguments = parser.parse_args(sys.argv[1:at]), sys.argv[at + 1 :]
+    # With TF32, Triton's default, a prefill rounds otherwise than decoding does.
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     failed = [name for name in given.kind or kinds.KINDS if not survey(name, given.folder, arguments)]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
