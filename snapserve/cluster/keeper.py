@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -97,8 +98,7 @@ class Keeper:
     @property
     def _trust(self) -> Trust:
         assert self.wishes is not None
-        configured = Trust.configured()
-        return Trust(self.wishes.token, configured.certificate, configured.needs_tls)
+        return dataclasses.replace(Trust.configured(), token=self.wishes.token)
 
     async def _look(self, request: Look) -> NodeState:
         self.heard_at = time.monotonic()

@@ -8,21 +8,18 @@ import msgspec
 
 from snapserve.cluster.messages import Move, Offering, Route
 from snapserve.errors import SnapserveError
-from snapserve.fleet import routing, shares
+from snapserve.fleet import peers, routing, shares
 from snapserve.fleet.line import Line
-from snapserve.fleet.messages import Drained, Event, Migrated, Peers
+from snapserve.fleet.messages import Drained, Event, Migrated
 from snapserve.fleet.places import Place, Suits
 from snapserve.fleet.refuge import HOLD_SECONDS
 from snapserve.fleet.remote_replica import RemoteReplica
 from snapserve.fleet.stream import Stream
-from snapserve.multicast.transport import AUTO
-from snapserve.multicast.trust import Trust
 
 
 def replica_at(route: Route, token: bytes) -> RemoteReplica:
-    peers = Peers([], token, Trust.configured().needs_tls, AUTO)
     revision = route.key, msgspec.json.encode(route.facts, order="sorted")
-    replica = RemoteReplica(route.address, peers, route.replica, route.facts, revision)
+    replica = RemoteReplica(route.address, peers.of_cluster(token), route.replica, route.facts, revision)
     replica.capacity, replica.models = route.capacity, set(route.models)
     return replica
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from snapserve.errors import InputError
 from snapserve.fleet import client
-from snapserve.fleet.messages import Event, Migrate, Migrated, Peers
+from snapserve.fleet.messages import Event, Migrate, Migrated
+from snapserve.fleet.peers import Peers
 
 
 def peers(nodes: list[str], token_file: Path | None = None, transport: str = "auto") -> Peers | None:

@@ -4,12 +4,12 @@ import asyncio
 import time
 
 from snapserve.errors import SnapserveError
-from snapserve.fleet.messages import Peers
+from snapserve.fleet.peers import Peers
 from snapserve.fleet.remote_port import trust_of
 from snapserve.fleet.remote_replica import RemoteReplica
 from snapserve.fleet.revision import Revision
 from snapserve.migration import crossing, messages
-from snapserve.migration.messages import Offer, Seek
+from snapserve.migration.offers import Offer, Seek
 
 
 class Away:

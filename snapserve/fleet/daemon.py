@@ -19,7 +19,8 @@ from snapserve.fleet.messages import Done, FromWorker, ListReplicas, Message, Sc
 from snapserve.fleet.server import FIRST_REQUEST_SECONDS, Link, Server, listening
 from snapserve.memory.limits import allow_more_open_files
 from snapserve.memory.pages import use_one_heap
-from snapserve.migration.messages import Seek, Visit
+from snapserve.migration.messages import Visit
+from snapserve.migration.offers import Seek
 from snapserve.snapshot.store import Store
 
 _ROTATION_SECONDS = 60

@@ -14,7 +14,8 @@ from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.fleet import client
 from snapserve.fleet.messages import MIGRATION_ROUTE, SECRET_HEADER, Entrance, Offers
 from snapserve.migration import crossing, landings, messages
-from snapserve.migration.messages import BLOCKS, HTTP, Contents, Deliver, Forward, Lane, Layout, Seek, Visit
+from snapserve.migration.messages import BLOCKS, HTTP, Contents, Deliver, Forward, Lane, Layout, Visit
+from snapserve.migration.offers import Seek
 from snapserve.migration.parcel import Parcel
 from snapserve.migration.ranks import Ranks
 from snapserve.migration.tunnel import Tunnel

@@ -8,7 +8,8 @@ from snapserve.fleet.courier import check_same
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.messages import LOAD_ADAPTER, Entrance, Offers
 from snapserve.fleet.replica import Replica
-from snapserve.migration.messages import Facts, Offer, Seek, Visit
+from snapserve.migration.messages import Facts, Visit
+from snapserve.migration.offers import Offer, Seek
 
 
 def _check(facts: Facts, deployment: Deployment) -> None:

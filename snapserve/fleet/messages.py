@@ -5,7 +5,9 @@ from collections.abc import Callable
 import msgspec
 
 from snapserve.errors import InputError
-from snapserve.migration.messages import Facts, Offer, Seek, Visit
+from snapserve.fleet.peers import Peers
+from snapserve.migration.messages import Facts, Visit
+from snapserve.migration.offers import Offer, Seek
 from snapserve.units import count, format_size
 
 
@@ -40,15 +42,6 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     def updated(self, other: "Policy") -> "Policy":
         given = {name: value for name, value in msgspec.structs.asdict(other).items() if value is not None}
         return msgspec.structs.replace(self, **given)
-
-
-class Peers(msgspec.Struct, frozen=True):
-    """Other hosts' nodes, and how to prove oneself to them."""
-
-    addresses: list[str]
-    token: bytes
-    needs_tls: bool
-    transport: str
 
 
 class Warm(_Tagged, kw_only=True):

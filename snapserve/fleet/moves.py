@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from snapserve.errors import InputError, NotFoundError
 from snapserve.fleet import standby
 from snapserve.fleet.courier import check_same
-from snapserve.fleet.messages import Drained, Event, Migrate, Migrated, Peers
+from snapserve.fleet.messages import Drained, Event, Migrate, Migrated
+from snapserve.fleet.peers import Peers
 from snapserve.fleet.places import Place
 from snapserve.fleet.replica import Replica
 from snapserve.fleet.shares import USUAL_SECONDS, Share, carry_out, move_all, room, share_out

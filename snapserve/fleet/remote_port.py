@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from snapserve.errors import SnapserveError
-from snapserve.fleet.messages import Peers
+from snapserve.fleet.peers import Peers
 from snapserve.fleet.port import InTurn, Port
 from snapserve.migration import crossing, messages
 from snapserve.migration.messages import Contents, Decoded, Description, Lane, Visit

@@ -14,7 +14,7 @@ import aiohttp
 
 from snapserve.errors import SnapserveError
 from snapserve.fleet.engine import list_models, session_to
-from snapserve.fleet.messages import Peers
+from snapserve.fleet.peers import Peers
 from snapserve.fleet.port import Port
 from snapserve.fleet.remote_port import RemotePort, trust_of
 from snapserve.migration import crossing

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from snapserve.memory.pages import round_up, view
 from snapserve.migration.landings import Landings, chunk_name
-from snapserve.migration.messages import Fill, Lane, Seek, Visit, decode, encode
+from snapserve.migration.messages import Fill, Lane, Visit, decode, encode
+from snapserve.migration.offers import Seek
 from snapserve.migration.parcel import Parcel
 from snapserve.multicast import lanes, trust
 from snapserve.multicast.messages import Cancel, Guest, Open

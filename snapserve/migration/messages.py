@@ -314,22 +314,7 @@ class Description(msgspec.Struct):
     room: int
 
 
-# From a gateway to another host's node. `Seek`, `Visit` and `Lane` each open a connection.
-
-
-class Seek(_Tagged):
-    """Answered with an `Offer` for each replica that can take requests. A standby is woken if none has room."""
-
-    deployment: str
-    facts: Facts
-    adapters: list[bytes]
-    """The requests that loaded them."""
-
-
-class Offer(msgspec.Struct):
-    replica: str
-    room: int
-    models: list[str]
+# From a gateway to another host's node. `Visit` and `Lane` each open a connection.
 
 
 HTTP, ORDERS, BLOCKS = "http", "orders", "blocks"

@@ -21,6 +21,8 @@ CHUNK_NAME = np.dtype("S32")
 CHUNK_ROW = np.dtype([("name", CHUNK_NAME), ("checksum", CHECKSUM)])
 MAIN = "main"
 CHECKPOINT = "checkpoint"
+FILES = "files"
+"""The kind of an image that holds a file or folder as it is, such as a chat template or a LoRA adapter."""
 _MAGIC = b"SNAPIMG\n"
 _PREAMBLE = struct.Struct("<8sIQ")
 

@@ -1,0 +1,20 @@
+"""The nodes of other hosts, and what this host needs to connect to them."""
+
+import msgspec
+
+
+class Peers(msgspec.Struct, frozen=True):
+    """Other hosts' nodes, and how to prove oneself to them."""
+
+    addresses: list[str]
+    token: bytes
+    needs_tls: bool
+    transport: str
+
+
+def of_cluster(token: bytes) -> Peers:
+    """For a process of a cluster, which gets each node's address from the coordinator."""
+    from snapserve.multicast.transport import AUTO
+    from snapserve.multicast.trust import Trust
+
+    return Peers([], token, Trust.configured().needs_tls, AUTO)

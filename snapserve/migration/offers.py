@@ -1,0 +1,20 @@
+"""Asking another host which of its replicas can take this host's requests."""
+
+import msgspec
+
+from snapserve.migration.messages import Facts
+
+
+class Seek(msgspec.Struct, tag=True):
+    """Answered with an `Offer` for each replica that can take requests. A standby is woken if none has room."""
+
+    deployment: str
+    facts: Facts
+    adapters: list[bytes]
+    """The requests that loaded them."""
+
+
+class Offer(msgspec.Struct):
+    replica: str
+    room: int
+    models: list[str]
