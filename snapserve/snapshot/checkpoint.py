@@ -1,6 +1,5 @@
 """A checkpoint on disk: its tensors, its other files, and whether it has changed."""
 
-import codecs
 import os
 import re
 import time
@@ -12,7 +11,7 @@ import msgspec
 from blake3 import blake3
 
 from snapserve.errors import InputError, NotFoundError
-from snapserve.snapshot import pickles, selection
+from snapserve.snapshot import configs, pickles, selection
 from snapserve.snapshot.manifest import is_inside
 from snapserve.snapshot.safetensors import StoredTensor, check_count, read_header
 from snapserve.units import format_size
@@ -99,23 +98,20 @@ def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint
 
 def named_weights(folder: Path) -> list[str]:
     """The file or index that the config tells transformers to load, if it does."""
-    try:
-        name = msgspec.json.decode((folder / "config.json").read_bytes().removeprefix(codecs.BOM_UTF8))[NAMED_WEIGHTS]
-    except (OSError, ValueError, RecursionError, KeyError, TypeError):
-        return []
+    config = folder / "config.json"
+    name = configs.read(config).get(NAMED_WEIGHTS) if config.is_file() else None
     if name is not None and not (isinstance(name, str) and is_inside(name) and selection.is_weights(name)):
-        raise InputError(f"{folder}/config.json has {NAMED_WEIGHTS} {name!r}, not weights in its folder. Correct it.")
+        raise InputError(f"{config} has {NAMED_WEIGHTS} {name!r}, not weights in its folder. Correct it.")
     return [name] if name else []
 
 
 def read_weight_map(index: Path) -> dict[str, str]:
     if (size := index.stat().st_size) > _LARGEST_INDEX:
         raise InputError(f"{index} has {format_size(size)}, and the limit is {format_size(_LARGEST_INDEX)}. Check it.")
-    text = index.read_bytes()
-    check_count(text.count(b":") - 100, index)  # Before parsing. Its metadata has a few more.
+    check_count(index.read_bytes().count(b":") - 100, index)  # Before parsing. Its metadata has a few more.
     try:
-        weight_map = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_Index).weight_map
-    except (ValueError, RecursionError) as error:
+        weight_map = msgspec.convert(configs.read(index), _Index).weight_map
+    except ValueError as error:
         raise InputError(f"{index} is not a valid index: {error}. Download or save it again.") from None
     if not weight_map:
         raise InputError(f"{index} lists no weights. Download or save it again.")

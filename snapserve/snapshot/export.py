@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import shutil
 import uuid
@@ -13,12 +14,14 @@ from numpy.typing import NDArray
 
 from snapserve.errors import InputError
 from snapserve.memory.device import Progress, no_progress
-from snapserve.snapshot import dtypes
-from snapserve.snapshot.checkpoint import NAMED_WEIGHTS, named_weights
+from snapserve.snapshot import configs, dtypes
+from snapserve.snapshot.checkpoint import NAMED_WEIGHTS
 from snapserve.snapshot.image import Image, Reader
 from snapserve.snapshot.manifest import CHECKPOINT, MAIN, Part, Tensor
 from snapserve.snapshot.safetensors import encode_header
 from snapserve.snapshot.selection import INDEX_SUFFIX
+
+logger = logging.getLogger("snapserve")
 
 SHARD_SIZE = 5_000_000_000
 
@@ -51,10 +54,7 @@ def export(image: Image, folder: Path, progress: Progress = no_progress) -> list
     weight_map: dict[str, str] = {}
     with _filled_at_once(folder) as draft, image.reader(part) as reader:
         image.write_files(draft)
-        if named_weights(draft):  # They have the usual name now.
-            config = json.loads((draft / "config.json").read_bytes())
-            del config[NAMED_WEIGHTS]
-            (draft / "config.json").write_text(json.dumps(config, indent=2))
+        _drop_named_weights(draft / "config.json")
         for number, shard in enumerate(shards, 1):
             name = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
             weight_map |= {tensor.name: name for tensor in shard}
@@ -69,6 +69,20 @@ def export(image: Image, folder: Path, progress: Progress = no_progress) -> list
             index = {"metadata": {"total_size": total}, "weight_map": weight_map}
             (draft / (stem + INDEX_SUFFIX)).write_text(json.dumps(index, indent=2))
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def _drop_named_weights(path: Path) -> None:
+    """Take the weight file's old name out of a config, because an export uses the usual name."""
+    try:
+        names_weights = path.is_file() and configs.read(path).get(NAMED_WEIGHTS)
+    except InputError as error:
+        # The image may be the only copy of the weights, so a broken config must not keep them in the store.
+        logger.warning("Exporting the config unchanged. %s", error)
+        return
+    if names_weights:
+        config = json.loads(path.read_bytes())  # Tagged floats stay tagged.
+        del config[NAMED_WEIGHTS]
+        path.write_text(json.dumps(config, indent=2))
 
 
 @contextlib.contextmanager

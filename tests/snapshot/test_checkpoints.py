@@ -109,7 +109,7 @@ def edit_index(folder, **entries):
 def leave_only(folder, name):
     for path in list(folder.iterdir()):
         path.unlink()
-    (folder / name).write_text("data")
+    (folder / name).write_text("{}")
 
 
 BROKEN = {
@@ -124,7 +124,8 @@ BROKEN = {
     "does not match its": lambda f: (f / FIRST).write_bytes((f / FIRST).read_bytes().replace(b"[640,", b"[641,")),
     "outside its folder": lambda f: edit_index(f, secret="../other.safetensors"),
     "puts tensor ghost in": lambda f: edit_index(f, ghost=FIRST),
-    "not a valid index": lambda f: (f / INDEX).write_text("{"),
+    f"{INDEX} is not valid JSON": lambda f: (f / INDEX).write_text("{"),
+    "not a valid index: .*weight_map": lambda f: (f / INDEX).write_text("{}"),
     "link to a file that is missing": lambda f: (f / "tokenizer.json").symlink_to("nowhere"),
     "holds no weights": lambda f: leave_only(f, "config.json"),
     "is GGUF": lambda f: leave_only(f, "model.gguf"),
