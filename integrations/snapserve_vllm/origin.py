@@ -104,4 +104,7 @@ def of_checkpoint(loader: StockLoader, model: ModelConfig) -> Origin:
     if origin.checkpoint and origin.checkpoint.shadowed:
         # The default loader would take whichever copy of a tensor it reads last, and the index decides.
         origin.ensure_image(in_background=False)
+    if origin.checkpoint and origin.checkpoint.has_writer:
+        # The files could change unnoticed between vLLM's reading and ours, so the engine loads from the image.
+        origin.ensure_image(in_background=False)
     return origin

@@ -2,21 +2,18 @@
 
 import os
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from blake3 import blake3
 
 from snapserve.errors import InputError, NotFoundError
-from snapserve.snapshot import configs, pickles, selection
+from snapserve.snapshot import configs, fingerprints, pickles, selection
 from snapserve.snapshot.manifest import is_inside
 from snapserve.snapshot.safetensors import StoredTensor, check_count, read_header
 from snapserve.units import format_size
 
-_SAMPLES, _SAMPLE_SIZE = 16, 512
 NAMED_WEIGHTS = "transformers_weights"
 _LARGEST_INDEX = 200_000_000
 
@@ -41,13 +38,20 @@ class Checkpoint:
     watched: list[Path]
     fingerprint: str
     """Differs once any of the files has been written, replaced or moved."""
+    has_writer: bool
+    """One of the files was open for writing, so the fingerprint does not show every change."""
 
     @property
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors) + sum(self.files.values())
 
     def check_unchanged(self) -> None:
-        if _fingerprint(self.watched) != self.fingerprint:
+        try:
+            has_new_writer = not self.has_writer and any(map(fingerprints.is_open_for_writing, self.watched))
+            fingerprint = fingerprints.take(self.watched)
+        except FileNotFoundError as error:
+            raise changed(error.filename) from None
+        if has_new_writer or fingerprint != self.fingerprint:
             raise changed(self.folder)
 
 
@@ -80,7 +84,13 @@ def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint
         side_files.remove("adapter_config.json")
     used = {*chosen, *shards, *side_files}
     watched = [folder / name for name in sorted(used)]
-    fingerprint = _settled_fingerprint(watched)
+    try:
+        # In this order, a write is either over before the files are read, or it shows.
+        fingerprint = fingerprints.take(watched)
+        fingerprints.wait_for_next_tick(watched)
+        has_writer = any(map(fingerprints.is_open_for_writing, watched))
+    except FileNotFoundError as error:
+        raise InputError(f"{error.filename} is a link to a file that is missing. Download the model again.") from None
     tensors, metadata, shadowed = _read_shards(folder, shards, weight_map)
     return Checkpoint(
         folder=folder,
@@ -93,6 +103,7 @@ def read_checkpoint(path: Path, weight_files: Sequence[Path] = ()) -> Checkpoint
         shadowed=shadowed,
         watched=watched,
         fingerprint=fingerprint,
+        has_writer=has_writer,
     )
 
 
@@ -184,29 +195,3 @@ def _read_shards(
 
 def _natural(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
-
-
-def _settled_fingerprint(paths: list[Path]) -> str:
-    """A write in the same clock tick as the last one leaves the times as they are, so let that tick pass first."""
-    try:
-        newest = max(path.stat().st_ctime_ns for path in paths)
-    except FileNotFoundError as error:
-        raise InputError(f"{error.filename} is a link to a file that is missing. Download the model again.") from None
-    tick = 0.02 if newest % 10**9 else 2.0
-    time.sleep(min(max(tick - (time.time() - newest / 1e9), 0), tick))
-    return _fingerprint(paths)
-
-
-def _fingerprint(paths: list[Path]) -> str:
-    """ctime is the one time that no program can set back. The samples cover file systems that make theirs up."""
-    digest = blake3()
-    for path in paths:
-        try:
-            with path.open("rb", buffering=0) as file:
-                stat = os.fstat(file.fileno())
-                digest.update(repr((str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
-                for sample in range(_SAMPLES):
-                    digest.update(os.pread(file.fileno(), _SAMPLE_SIZE, stat.st_size * sample // _SAMPLES))
-        except FileNotFoundError:
-            raise changed(path) from None
-    return digest.hexdigest()

@@ -26,6 +26,11 @@ def remember(store: Store, question: str, image: str) -> None:
     store.write(store.memos / _file_name(question), msgspec.json.encode(Memo(image)))
 
 
+def forget(store: Store, question: str) -> None:
+    if store.is_writable:
+        (store.memos / _file_name(question)).unlink(missing_ok=True)
+
+
 def forget_outdated(store: Store) -> None:
     for path in store.memos.glob("*"):
         if _read(store, path.name) is None:

@@ -69,15 +69,19 @@ def current(store: Store, model: str, watch: Watch = unwatched, downloads: bool 
     return image
 
 
-def known_image(store: Store, checkpoint: Checkpoint) -> Image | None:
-    """The image of this checkpoint, if its files are as they were when it was made."""
-    return _recalled(store, checkpoint.fingerprint, None)
+def known_image(store: Store, checkpoint: Checkpoint, origin: str | None = None) -> Image | None:
+    """The image of this checkpoint, if its files are as they were when it was made. With `origin`, it gets a name."""
+    if checkpoint.has_writer:
+        memos.forget(store, checkpoint.fingerprint)
+        return None
+    return _recalled(store, checkpoint.fingerprint, origin)
 
 
 def is_unchanged(store: Store, path: str, image: str) -> bool:
     """Is the checkpoint that this image was made from still there, as it was?"""
     with contextlib.suppress(SnapserveError, OSError):
-        return memos.recall(store, read_checkpoint(Path(path)).fingerprint) == memos.Memo(image)
+        checkpoint = read_checkpoint(Path(path))
+        return not checkpoint.has_writer and memos.recall(store, checkpoint.fingerprint) == memos.Memo(image)
     return False
 
 
@@ -85,10 +89,10 @@ def ensure(
     store: Store, checkpoint: Checkpoint, origin: str, watch: Watch = unwatched, threads: int | None = None
 ) -> Image:
     """The image of this checkpoint. When several processes ask at once, one of them writes it."""
-    if image := _recalled(store, checkpoint.fingerprint, origin):
+    if image := known_image(store, checkpoint, origin):
         return image
     with store.lock("source", checkpoint.fingerprint):
-        if image := _recalled(store, checkpoint.fingerprint, origin):
+        if image := known_image(store, checkpoint, origin):
             return image
         with watch(checkpoint) as progress:
             return Image(store, write(store, checkpoint, default_name(store, origin), origin, progress, threads).id)
@@ -118,7 +122,10 @@ def write(
 ) -> Snapshot:
     with ImageWriter(store, progress, threads) as writer:
         result = writer.commit(_add(writer, checkpoint), name, origin)
-        memos.remember(store, checkpoint.fingerprint, result.id)
+        if checkpoint.has_writer:
+            memos.forget(store, checkpoint.fingerprint)
+        else:
+            memos.remember(store, checkpoint.fingerprint, result.id)
         return result
 
 
@@ -174,6 +181,9 @@ def _add(writer: ImageWriter, checkpoint: Checkpoint) -> Manifest:
     ranges += [(checkpoint.folder / name, 0, size) for name, size in checkpoint.files.items()]
     rows = writer.add(_chunks(ranges))
     checkpoint.check_unchanged()
+    # Only a second reading shows whether a writer has changed the files meanwhile.
+    if checkpoint.has_writer and writer.add(_chunks(ranges)).tobytes() != rows.tobytes():
+        raise changed(checkpoint.folder)
     tensors = [Tensor(tensor.name, tensor.dtype, tensor.shape, blob) for blob, tensor in enumerate(checkpoint.tensors)]
     header = Header(
         kind="source",
