@@ -101,8 +101,8 @@ def pack_bytes(store):
 def place_of(store, reference, name):
     """The pack and offset of the last chunk of the tensor, or file, whose name ends so."""
     with Image.named(store, reference) as image:
-        part = image.header.parts[0]
-        blobs = [tensor.blob for tensor in part.tensors if tensor.name.endswith(name)]
+        part = next(iter(image.header.parts), None)
+        blobs = [tensor.blob for tensor in part.tensors if tensor.name.endswith(name)] if part else []
         chunks = image.manifest.chunks(part if blobs else None)
         blob = blobs[0] if blobs else [file.path for file in image.header.files].index(name)
     index = ChunkIndex(list_packs(store))

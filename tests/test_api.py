@@ -10,6 +10,7 @@ import snapserve
 from snapserve.snapshot.export import export
 from snapserve.snapshot.gc import collect
 from snapserve.snapshot.image import Image
+from snapserve.snapshot.removal import remove
 from tests.checkpoints import (
     MIB,
     flip_byte,
@@ -148,7 +149,7 @@ def test_a_second_snapshot_copies_only_the_changed_chunks(store, device):
         module[2].weight[300, 5] += 1
     again = snapserve.snapshot_module(module, "tuned", base="net")
     assert (again.bytes_read, again.bytes_added) == (MIB, MIB)
-    store.drop_name("net")
+    remove(store, "net")
     collect(store)
     assert same_tensors(snapserve.load_tensors("tuned", device), module.state_dict())
 

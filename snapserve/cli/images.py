@@ -66,9 +66,12 @@ def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json
         click.echo(f"Engine image: {image}")
 
 
-def _summary(image: str, manifest: "Manifest | None", names: list["Name"], created: float) -> dict[str, Any]:
+def _summary(
+    store: "Store", image: str, manifest: "Manifest | None", names: list["Name"], created: float
+) -> dict[str, Any]:
     """`manifest` is None if it is damaged."""
     own, header = [name for name in names if name.image == image], manifest and manifest.header
+    former = None if own else store.former_name(image)
     return {
         "id": image,
         "names": [name.name for name in own],
@@ -78,7 +81,15 @@ def _summary(image: str, manifest: "Manifest | None", names: list["Name"], creat
         "origin": next((name.origin for name in own if name.origin), None),
         "source": header.source if header else None,
         "refused": next((name.refused for name in own if name.refused), None),
+        "former_name": former.name if former else None,
+        "removed": not own and store.is_marked_removed(image),
     }
+
+
+def _label(row: dict[str, Any]) -> str:
+    """What `ls` shows in the column of names."""
+    state = f"was {row['former_name']}" if row["former_name"] else "unnamed"
+    return ", ".join(row["names"]) or (f"({state}, removed)" if row["removed"] else f"({state})")
 
 
 @click.command()
@@ -93,12 +104,12 @@ def ls(as_json: bool) -> None:
         try:
             created = (store.images / image).stat().st_mtime
             if manifest := read_manifest(store, image):
-                rows.append(_summary(image, manifest, names, created))
+                rows.append(_summary(store, image, manifest, names, created))
         except DamagedError:
-            rows.append(_summary(image, None, names, created))
+            rows.append(_summary(store, image, None, names, created))
         except (FileNotFoundError, PermissionError):  # Removed just now, or another user's checkpoint.
             continue
-    label = {row["id"]: ", ".join(row["names"]) or "(unnamed)" for row in rows}
+    label = {row["id"]: _label(row) for row in rows}
     rows.sort(key=lambda row: (label.get(row["source"] or row["id"], ""), row["source"] is not None, row["created"]))
     if as_json:
         return print_json(rows)
@@ -126,7 +137,7 @@ def inspect(image: str, tensors: bool, as_json: bool) -> None:
     store = _store()
     with Image.named(store, image) as opened:
         header, canary = opened.header, opened.header.canary
-        facts = _summary(opened.id, opened.manifest, store.names(), (store.images / opened.id).stat().st_mtime)
+        facts = _summary(store, opened.id, opened.manifest, store.names(), (store.images / opened.id).stat().st_mtime)
     parts = [
         {
             "name": part.name,
@@ -203,18 +214,21 @@ def verify(image: str | None, repair: bool, nodes: tuple[str, ...], token_file: 
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @json_option
 def export(image: str, folder: Path, as_json: bool) -> None:
-    """Write an image out as a Hugging Face folder."""
+    """Write an image out as a Hugging Face folder, or as the files that it holds."""
     from snapserve.snapshot import export as exporting
     from snapserve.snapshot.image import Image
+    from snapserve.snapshot.manifest import FILES
 
     with Image.named(_store(), image) as opened:
-        tensors = exporting.exported_tensors(opened)
-        size = sum(tensor.size for tensor in tensors)
+        is_files = opened.header.kind == FILES
+        tensors = [] if is_files else exporting.exported_tensors(opened)
+        size = opened.manifest.size if is_files else sum(tensor.size for tensor in tensors)
         with progress_bar("Exporting", size) as progress:
             files = exporting.export(opened, folder, progress)
     if as_json:
         return print_json({"id": opened.id, "folder": str(folder.absolute()), "files": files, "tensors": len(tensors)})
-    click.echo(f"Exported {count(len(tensors), 'tensor')}, {format_size(size)}, to {folder}.")
+    what = count(len(files), "file") if is_files else count(len(tensors), "tensor")
+    click.echo(f"Exported {what}, {format_size(size)}, to {folder}.")
 
 
 @click.command()
@@ -237,20 +251,31 @@ def rm(image: str, as_json: bool) -> None:
 @click.option("--dry-run", is_flag=True, help="Only say what would be freed.")
 @json_option
 def gc(dry_run: bool, as_json: bool) -> None:
-    """Delete unnamed images, and free the space that no image needs, and keep to SNAPSERVE_DISK_BUDGET."""
+    """Free the space that no image needs, and keep to SNAPSERVE_DISK_BUDGET.
+
+    A model that has lost its name to newer weights stays until you remove it.
+    """
     from snapserve.multicast import upkeep
+    from snapserve.snapshot import removal
     from snapserve.snapshot.gc import collect, used_bytes
 
     with progress_bar("Compacting", None) as progress:
         result = collect(store := _store(), dry_run, progress)
     before = used_bytes(store)
+    labels = {image: removal.label(store, image) for image in result.kept}
     result.evicted = upkeep.keep_to_budget(store, dry_run)
     result.bytes_freed += max(before - used_bytes(store), 0)
+    result.kept = [image for image in result.kept if labels[image] not in result.evicted]
     if as_json:
         return print_json(result)
     what = f"{count(len(result.images), 'image')}, {count(result.packs_deleted, 'whole pack')}"
     what += f" and the unused parts of {count(result.packs_rewritten, 'pack')}"
     click.echo(f"{'Would free' if dry_run else 'Freed'} {format_size(result.bytes_freed)}: {what}.")
+    for image, name in zip(result.images, result.names, strict=True):
+        click.echo(terminal.printable(f"{'Would delete' if dry_run else 'Deleted'} {name} ({image[:12]})."))
+    for image in result.kept:
+        advice = f"It may be the only copy. `snapserve rm {image[:12]}` removes it."
+        click.echo(terminal.printable(f"Kept {labels[image]}. {advice}"))
     if result.evicted:
         click.echo(terminal.printable(f"{'Would evict' if dry_run else 'Evicted'} {', '.join(result.evicted)}."))
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import secrets
 from collections.abc import Sequence
 
 from snapserve import settings
 from snapserve.errors import DamagedError, NotFoundError, SnapserveError
-from snapserve.multicast import pull, remote
+from snapserve.multicast import bucket, pull
 from snapserve.multicast.push import Outcome
 from snapserve.multicast.trust import Trust
 from snapserve.snapshot import gc, hub, removal, source
@@ -42,34 +43,72 @@ def repair(store: Store, image: str, holders: Sequence[str], trusted: Trust) -> 
 
 
 def keep_to_budget(store: Store, dry_run: bool = False, spared: Sequence[str] = ()) -> list[str]:
-    """Evict unused images that can be had again, the oldest first. Returns their names."""
+    """Evict unused images that can be had again, the oldest first. Returns the names of all that is deleted."""
     if (budget := settings.disk_budget()) is None or gc.used_bytes(store) <= budget:
         return []
-    names, evicted = store.names(), list[Name]()
-    newest = {name.image: name.created for name in sorted(names, key=lambda name: name.created)}
-    headers, needed = removal.headers(store), gc.needed_bytes(store, [])
-    for image in sorted(newest.keys() & headers.keys() - set(spared), key=newest.__getitem__):
+    names, headers, needed = store.names(), removal.headers(store), gc.needed_bytes(store, [])
+    # Those without a name come first.
+    age = {image: 0.0 for image in headers if removal.awaits_removal(store, image, headers)}
+    age |= {name.image: name.created for name in sorted(names, key=lambda name: name.created)}
+    evicted: dict[str, list[str]] = {}
+    for image in sorted(age.keys() & headers.keys() - set(spared), key=age.__getitem__):
         own = [name for name in names if name.image == image]
         is_model = headers[image].kind in ("source", "module")
-        if needed > budget and is_model and gc.is_unused(store, image) and all(_can_be_had(store, n) for n in own):
-            evicted += own
-            needed = gc.needed_bytes(store, [name.image for name in evicted])
+        if needed > budget and is_model and gc.is_unused(store, image) and _can_be_had(store, image, own):
+            evicted[image] = [name.name for name in own] or [removal.label(store, image)]
+            needed = gc.needed_bytes(store, list(evicted))
+    deleted = [name for own in evicted.values() for name in own]
     if not dry_run:
-        for name in evicted:
-            removal.remove(store, name.name)
-        gc.collect(store)
+        for image in evicted:
+            removal.remove(store, image)
+        deleted += gc.collect(store).names
     if needed > budget:
         logger.warning(
             "The store needs %s, and SNAPSERVE_DISK_BUDGET is %s. The rest is in use, or cannot be fetched again.",
             *map(format_size, (needed, budget)),
         )
-    return [name.name for name in evicted]
+    return deleted
 
 
-def _can_be_had(store: Store, name: Name) -> bool:
-    """Asking for it again as before would bring it back."""
-    origin = name.origin if name.origin and name.name == source.default_name(store, name.origin) else None
-    if origin and (hub.is_hub_id(origin) or source.is_unchanged(store, origin, name.image)):
-        return True
-    offer = remote.offer(name.name)
-    return offer is not None and offer.bundle.images[0] == name.image
+def _can_be_had(store: Store, image: str, names: list[Name]) -> bool:
+    """Would asking for it again bring it back, by each of its names, or by its id if it has none?"""
+    if not names:
+        return _is_offered(store, image, image)
+    return all(_is_at_origin(store, name) or _is_offered(store, image, name.name) for name in names)
+
+
+def _is_at_origin(store: Store, name: Name) -> bool:
+    if not name.origin or name.name != source.default_name(store, name.origin):
+        return False
+    if hub.is_hub_id(name.origin):
+        return source.is_on_hub(store, name.origin, name.image)
+    return source.is_unchanged(store, name.origin, name.image)
+
+
+def _is_offered(store: Store, image: str, reference: str) -> bool:
+    """Does a bucket or another store's node in SNAPSERVE_REMOTE give this image for `reference`?"""
+    for holder in settings.remotes():
+        try:
+            if pull.find(reference, [holder], Trust.configured(), with_engines=False).bundle.images[0] != image:
+                return False
+            if bucket.is_url(holder) or not _serves_this_store(store, image, holder):
+                return True
+        except NotFoundError:
+            continue
+        except (SnapserveError, OSError) as error:
+            logger.warning("%s cannot be asked for %s: %s", holder, reference, error)
+    return False
+
+
+def _serves_this_store(store: Store, image: str, node: str) -> bool:
+    """Does the node know a name that only this store has? Hosts often share one list, which has their own node."""
+    probe = f"probe/{secrets.token_hex(16)}"
+    with Image(store, image):
+        store.set_name(probe, image)
+        try:
+            pull.find(probe, [node], Trust.configured(), with_engines=False)
+        except NotFoundError:
+            return False
+        finally:
+            store.drop_name(probe)
+    return True

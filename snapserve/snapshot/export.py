@@ -17,7 +17,7 @@ from snapserve.memory.device import Progress, no_progress
 from snapserve.snapshot import configs, dtypes
 from snapserve.snapshot.checkpoint import NAMED_WEIGHTS
 from snapserve.snapshot.image import Image, Reader
-from snapserve.snapshot.manifest import CHECKPOINT, MAIN, Part, Tensor
+from snapserve.snapshot.manifest import CHECKPOINT, FILES, MAIN, Part, Tensor
 from snapserve.snapshot.safetensors import encode_header
 from snapserve.snapshot.selection import INDEX_SUFFIX
 
@@ -30,6 +30,8 @@ def main_part(image: Image) -> Part:
     part = image.manifest.part(MAIN)
     if image.header.kind == CHECKPOINT:
         raise InputError(f"Image {image.id[:12]} is a replica's checkpoint. Use `snapserve restore`.")
+    if image.header.kind == FILES:
+        raise InputError(f"Image {image.id[:12]} holds files, not a model. `snapserve export` writes them out.")
     if part is None:
         advice = f" Use its source image, {image.header.source[:12]}." if image.header.source else ""
         raise InputError(f"Image {image.id[:12]} holds an engine's memory, in a layout only that engine reads.{advice}")
@@ -47,14 +49,21 @@ def exported_tensors(image: Image) -> list[Tensor]:
 
 def export(image: Image, folder: Path, progress: Progress = no_progress) -> list[str]:
     """Write a new folder, or fill an empty one. A failed export leaves nothing behind. Returns the files."""
-    part, shards = main_part(image), _shards(exported_tensors(image))
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Export to a new one.")
+    with _filled_at_once(folder) as draft:
+        image.write_files(draft)
+        if image.header.kind != FILES:
+            _drop_named_weights(draft / "config.json")
+            _write_weights(image, draft, progress)
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def _write_weights(image: Image, draft: Path, progress: Progress) -> None:
+    part, shards = main_part(image), _shards(exported_tensors(image))
     stem = image.header.layout
     weight_map: dict[str, str] = {}
-    with _filled_at_once(folder) as draft, image.reader(part) as reader:
-        image.write_files(draft)
-        _drop_named_weights(draft / "config.json")
+    with image.reader(part) as reader:
         for number, shard in enumerate(shards, 1):
             name = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
             weight_map |= {tensor.name: name for tensor in shard}
@@ -68,7 +77,6 @@ def export(image: Image, folder: Path, progress: Progress = no_progress) -> list
             total = sum(tensor.size for shard in shards for tensor in shard)
             index = {"metadata": {"total_size": total}, "weight_map": weight_map}
             (draft / (stem + INDEX_SUFFIX)).write_text(json.dumps(index, indent=2))
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
 def _drop_named_weights(path: Path) -> None:

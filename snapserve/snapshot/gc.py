@@ -27,6 +27,10 @@ _START_SECONDS = 86400  # An engine may be starting from a newer view, and have 
 @dataclass
 class Collection:
     images: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    """For each of `images`, the last name that it had, or else the start of its id."""
+    kept: list[str] = field(default_factory=list)
+    """Images without a name that stay until the user removes them."""
     packs_deleted: int = 0
     packs_rewritten: int = 0
     bytes_freed: int = 0
@@ -57,14 +61,16 @@ class _Needs:
 
 
 def collect(store: Store, dry_run: bool = False, progress: Progress = no_progress) -> Collection:
-    """Delete unnamed images and unused chunks. `progress` counts the bytes copied out of partly used packs."""
+    """Delete unwanted images and unused chunks. `progress` counts the bytes copied out of partly used packs."""
     if not store.exists:
         return Collection()
     with contextlib.nullcontext() if dry_run else store.lock("gc"):
         garbage = _unwanted_images(store)
         needs = _Needs(store, garbage)
         _refuse_if_incomplete(store, needs)
-        result = Collection(garbage if dry_run else _delete_images(store, garbage))
+        names = _last_names(store, garbage)
+        deleted = garbage if dry_run else _delete_images(store, garbage)
+        result = Collection(deleted, [names[image] for image in deleted], _awaiting_removal(store))
         if not dry_run:
             needs = _Needs(store, [])
         _sweep_packs(store, needs, result, dry_run, progress)
@@ -76,6 +82,7 @@ def collect(store: Store, dry_run: bool = False, progress: Progress = no_progres
                         path.unlink()
         if not dry_run:
             memos.forget_outdated(store)
+            store.forget_deleted_images()
             _sweep_views(store)
     return result
 
@@ -125,21 +132,34 @@ def _is_leased(path: Path) -> bool:
 
 
 def _unwanted_images(store: Store) -> list[str]:
-    """Images without a name or a user, and the engine images made from those."""
+    """The images that nothing keeps. An engine image goes once its source has no name or user."""
     images, headers = store.image_ids(), removal.headers(store)
     leased = {image for image in images if _is_leased(store.images / image)}
-    kept = leased | {name.image for name in store.names()}
+    kept = leased | {name.image for name in store.names() if not removal.is_expired(name, headers)}
     kept -= set(removal.made_from(headers, set(images) - kept)) - leased
+    kept |= {image for image in images if removal.awaits_removal(store, image, headers)}
     while bases := {base for image in kept & headers.keys() for base in headers[image].bases} - kept:
         kept |= bases
     # An image goes before those it was made from.
     return sorted(set(images) - kept, key=lambda i: i not in headers or not (headers[i].source or headers[i].bases))
 
 
+def _awaiting_removal(store: Store) -> list[str]:
+    unnamed = sorted(set(store.image_ids()) - {name.image for name in store.names()})
+    headers = removal.headers(store) if unnamed else {}
+    return [image for image in unnamed if removal.awaits_removal(store, image, headers)]
+
+
+def _last_names(store: Store, images: list[str]) -> dict[str, str]:
+    current = {name.image: name for name in store.names()}
+    last = {image: current.get(image) or store.former_name(image) for image in images}
+    return {image: name.name if name else image[:12] for image, name in last.items()}
+
+
 def _delete_images(store: Store, images: list[str]) -> list[str]:
-    derived = removal.made_from(removal.headers(store), images)
+    engine_images = [image for image, header in removal.headers(store).items() if header.source]
     for name in store.names():
-        if name.image in derived and name.image in images:
+        if name.image in engine_images and name.image in images:
             store.drop_name(name.name)
     return [image for image in images if removal.delete_if_unused(store, image)]
 

@@ -51,7 +51,7 @@ class HubModel:
     def download(self) -> Path:
         """Fetch the weights in one layout and the files that go with them."""
         if not self._names:
-            return self._cached()
+            return self.cached()
         weights = selection.choose_weights(self._names, self._repo)
         folder = self._fetch(weights + self._side_files)
         if (named := named_weights(folder)) and named != weights:
@@ -83,7 +83,8 @@ class HubModel:
                 f"Downloading {self._repo} failed: {error}. Run the command again to resume."
             ) from error
 
-    def _cached(self) -> Path:
+    def cached(self) -> Path:
+        """Its folder in the cache. Nothing is downloaded."""
         from huggingface_hub import try_to_load_from_cache
 
         for name in ("config.json", "params.json", "adapter_config.json", "model.safetensors"):

@@ -2,14 +2,17 @@
 
 import contextlib
 import shutil
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from snapserve.errors import DamagedError
 from snapserve.snapshot import leases
 from snapserve.snapshot.image import read_manifest
-from snapserve.snapshot.manifest import Header
-from snapserve.snapshot.store import Store
+from snapserve.snapshot.manifest import CHECKPOINT, FILES, Header
+from snapserve.snapshot.store import Name, Store
+
+_FILES_NAME_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,10 @@ def remove(store: Store, reference: str) -> Removal:
     if all(name in dropped for name in names if name.image == image):
         images = [*made_from(headers(store), [image]), image]
         dropped = [name for name in names if name.image in images]
-    for name in dropped:
-        store.drop_name(name.name)
+        for each in images:
+            store.mark_removed(each, [name.name for name in dropped if name.image == each])
+    else:
+        store.drop_name(reference)
     deleted = [image for image in images if delete_if_unused(store, image)]
     return Removal([name.name for name in dropped], deleted, [image for image in images if image not in deleted])
 
@@ -51,17 +56,46 @@ def made_from(headers: dict[str, Header], sources: Collection[str]) -> list[str]
     return [image for image, header in headers.items() if header.source in sources]
 
 
+def is_expired(name: Name, headers: dict[str, Header]) -> bool:
+    """Is this the name of a `files` image, and too old to keep that image?"""
+    return _kind(name.image, headers) == FILES and time.time() - name.created > _FILES_NAME_SECONDS
+
+
+def awaits_removal(store: Store, image: str, headers: dict[str, Header]) -> bool:
+    """Must this image stay without a name until the user removes it? It may be the only copy of some weights."""
+    kind = _kind(image, headers)
+    if kind in ("engine", FILES) or store.is_marked_removed(image):
+        return False
+    if kind == CHECKPOINT and (former := store.former_name(image)) and (successor := store.lookup(former.name)):
+        # Taking a checkpoint under another's name is a request to delete that one.
+        return _kind(successor.image, headers) != CHECKPOINT
+    return True
+
+
+def _kind(image: str, headers: dict[str, Header]) -> str | None:
+    return headers[image].kind if image in headers else None
+
+
+def label(store: Store, image: str) -> str:
+    """How messages refer to an image that has no name."""
+    former = store.former_name(image)
+    return f"{image[:12]} (was {former.name})" if former else image[:12]
+
+
 def delete_if_unused(store: Store, image: str) -> bool:
-    """Delete a manifest that has no name, no lease, and no image built on it."""
+    """Delete a manifest, unless a name, a lease or an image built on it keeps it, or it awaits removal."""
     claim = leases.claim(store.images / image)
     if claim is None:
         return False
     with claim:
         # Looked up under the claim: whoever names or builds on an image holds a lease on it meanwhile.
-        if any(name.image == image for name in store.names()):
+        names, stored = [name for name in store.names() if name.image == image], headers(store)
+        if not all(is_expired(name, stored) for name in names) or awaits_removal(store, image, stored):
             return False
-        if any(image in header.bases for header in headers(store).values()):
+        if any(image in header.bases for header in stored.values()):
             return False
+        for name in names:
+            store.drop_name(name.name)
         for view in store.views.glob(f"{image}*"):
             shutil.rmtree(view)
         leases.delete(store.images / image)

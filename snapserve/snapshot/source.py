@@ -34,9 +34,13 @@ def snapshot(store: Store, model: str, name: str | None = None, watch: Watch = u
     """Read all of a folder, a file or a hub id into the store. Stored chunks that are damaged get repaired."""
     if name is not None:
         check_name(name)
-    checkpoint, origin = _find(model)
+    remote = None if os.path.exists(model) else _hub_model(model)
+    checkpoint, origin = (read_checkpoint(remote.download()), model) if remote else _find(model)
     with watch(checkpoint) as progress:
-        return write(store, checkpoint, name or default_name(store, origin), origin, progress)
+        result = write(store, checkpoint, name or default_name(store, origin), origin, progress)
+    if remote and remote.commit:
+        memos.remember(store, _hub_question(model, remote), result.id)
+    return result
 
 
 def current(store: Store, model: str, watch: Watch = unwatched, downloads: bool = True) -> Image:
@@ -50,7 +54,7 @@ def current(store: Store, model: str, watch: Watch = unwatched, downloads: bool 
             if known or all(name.origin != model for name in store.names()):
                 return _source_of(Image.named(store, model))
     remote = _hub_model(model)
-    question = f"hub {model} {remote.commit}"
+    question = _hub_question(model, remote)
     if remote.commit and (image := _recalled(store, question, model)):
         return image
     if not downloads and (remote.commit or not known):
@@ -82,6 +86,16 @@ def is_unchanged(store: Store, path: str, image: str) -> bool:
     with contextlib.suppress(SnapserveError, OSError):
         checkpoint = read_checkpoint(Path(path))
         return not checkpoint.has_writer and memos.recall(store, checkpoint.fingerprint) == memos.Memo(image)
+    return False
+
+
+def is_on_hub(store: Store, model: str, image: str) -> bool:
+    """Does this hub id still give this image, from the hub or from its cache?"""
+    with contextlib.suppress(SnapserveError):
+        remote = hub.HubModel(model)
+        if remote.commit and memos.recall(store, _hub_question(model, remote)) == memos.Memo(image):
+            return True
+        return is_unchanged(store, str(remote.cached()), image)
     return False
 
 
@@ -157,6 +171,10 @@ def _hub_model(model: str) -> hub.HubModel:
     if not hub.is_hub_id(model):
         raise NotFoundError(f"{model} does not exist. Give a folder, a file of weights or a Hugging Face id.")
     return hub.HubModel(model)
+
+
+def _hub_question(model: str, remote: hub.HubModel) -> str:
+    return f"hub {model} {remote.commit}"
 
 
 def _source_of(image: Image) -> Image:

@@ -17,6 +17,7 @@ from snapserve.snapshot import leases
 
 VERSION = 1
 _LONGEST_NAME = 512
+_REPLACED, _REMOVED = "replaced", "removed"
 
 
 class Name(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -133,14 +134,52 @@ class Store:
     def lookup(self, name: str) -> Name | None:
         return self._read_name(self._name_file(name))
 
-    def set_name(self, name: str, image: str, origin: str | None = None, refused: str | None = None) -> None:
-        """The caller holds a lease on the image, so a name never points at nothing."""
+    def set_name(
+        self, name: str, image: str, origin: str | None = None, refused: str | None = None, *, renew: bool = False
+    ) -> None:
+        """Point a name at an image. With `renew`, an unchanged record gets the present time.
+
+        The caller holds a lease on the image, so a name never points at nothing.
+        """
         old = self.lookup(name)
-        if not old or (old.image, old.origin, old.refused) != (image, origin, refused):
-            self.write(self._name_file(name), msgspec.json.encode(Name(name, image, time.time(), origin, refused)))
+        if old and (old.image, old.origin, old.refused) == (image, origin, refused) and not renew:
+            return
+        # An earlier `rm` must not count against an image that has had a name since.
+        self._former_name_file(_REMOVED, image).unlink(missing_ok=True)
+        if old and old.image != image:
+            self._former_name_file(_REMOVED, old.image).unlink(missing_ok=True)
+            self.write(self._former_name_file(_REPLACED, old.image), msgspec.json.encode(old))
+        self.write(self._name_file(name), msgspec.json.encode(Name(name, image, time.time(), origin, refused)))
 
     def drop_name(self, name: str) -> None:
         leases.delete(self._name_file(name))
+
+    def mark_removed(self, image: str, names: list[str]) -> None:
+        """Drop an image's names, and record that it may be deleted. This writes no data, so it works on a full disk."""
+        mark = self._former_name_file(_REMOVED, image)
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(self._name_file(name), mark)
+        mark.touch()
+        leases.sync_folder(self._names)
+
+    def is_marked_removed(self, image: str) -> bool:
+        return self._former_name_file(_REMOVED, image).exists()
+
+    def former_name(self, image: str) -> Name | None:
+        """The last name that this image lost, if that is known."""
+        for cause in (_REMOVED, _REPLACED):
+            # The mark of an image that was removed without a name is empty.
+            with contextlib.suppress(DamagedError):
+                if name := self._read_name(self._former_name_file(cause, image)):
+                    return name
+        return None
+
+    def forget_deleted_images(self) -> None:
+        for cause in (_REMOVED, _REPLACED):
+            for path in self._names.glob(f"{cause}-*"):
+                if not (self.images / path.name.removeprefix(f"{cause}-")).exists():
+                    path.unlink(missing_ok=True)
 
     def resolve(self, reference: str) -> str:
         """The id of the image with this name, this id or start of an id, or this origin."""
@@ -157,6 +196,9 @@ class Store:
 
     def _name_file(self, name: str) -> Path:
         return self._names / name_file(name)
+
+    def _former_name_file(self, cause: str, image: str) -> Path:
+        return self._names / f"{cause}-{image}"
 
     @staticmethod
     def _read_name(path: Path) -> Name | None:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from snapserve.memory.device import Digests, Progress, no_progress
 from snapserve.memory.threads import core_count
 from snapserve.snapshot import arrivals, leases, packs
-from snapserve.snapshot.manifest import CHUNK, CHUNK_NAME, CHUNK_ROW, Manifest, image_id
+from snapserve.snapshot.manifest import CHUNK, CHUNK_NAME, CHUNK_ROW, FILES, Manifest, image_id
 from snapserve.snapshot.store import Store
 
 Read = Callable[[NDArray[np.uint8]], object]
@@ -108,7 +108,8 @@ class ImageWriter:
                 self._held.callback(draft.close)
                 draft.write(0, encoded)
                 draft.publish(path)
-        self._store.set_name(name, image, origin)
+        # The name of a `files` image expires, and whoever has just stored it needs time to lease it.
+        self._store.set_name(name, image, origin, renew=manifest.header.kind == FILES)
         return Snapshot(image, name, manifest.size, self.bytes_read, self.bytes_added)
 
     def _lease(self, pack: int) -> BinaryIO | None:

@@ -97,6 +97,13 @@ def test_weights_changed_under_the_same_path_are_not_served_stale(store, tmp_pat
     assert miss_then_hit(model) != old
 
 
+def test_a_checkpoint_that_is_open_for_writing_is_known_by_its_content(store, tiny):
+    model, expected = tiny
+    with (model / "model.safetensors").open("r+b"):
+        result = run(model)
+    assert result.restored and result.output == expected
+
+
 def test_a_different_setting_is_a_miss_that_names_the_field(store, tiny):
     other = run(tiny[0], max_model_len=128)
     assert "differs in max length (256 there, 128 here)" in other.said and not other.restored

@@ -16,10 +16,11 @@ from snapserve.snapshot import engine, removal
 from snapserve.snapshot.gc import collect
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import File, Manifest
-from snapserve.snapshot.store import Store
+from snapserve.snapshot.store import Store, name_file
 from snapserve.snapshot.verify import damaged_names
 from snapserve.snapshot.writer import ImageWriter
 from tests.checkpoints import same_tensors, write_checkpoint
+from tests.images import engine_names
 
 TENSORS = {"big": torch.arange(300_000, dtype=torch.int32) % 251, "scale": torch.tensor(0.5), "none": torch.empty(0, 2)}
 
@@ -79,9 +80,21 @@ def test_engine_images_go_with_their_source(old):
 
 
 def test_gc_takes_the_engine_images_of_weights_that_were_replaced(old, tmp_path):
+    replaced, (built,) = old.resolve("source"), engine_names(old)
     snapserve.snapshot_checkpoint(write_checkpoint(tmp_path / "new", {"w": torch.ones(3)}), "source")
-    assert len(collect(old).images) == 2
+    result = collect(old)
+    assert (result.names, result.kept) == ([built], [replaced])
     assert [name.name for name in old.names()] == ["module", "source"]
+
+
+@pytest.mark.parametrize("name", ["source", "module"])
+def test_an_image_that_format_1_left_without_a_name_stays_until_it_is_removed(old, name):
+    image, tensors = old.resolve(name), snapserve.load_tensors(name)
+    (old.root / "names" / name_file(name)).unlink()
+    assert collect(old).kept == [image] and same_tensors(snapserve.load_tensors(image), tensors)
+    with Image(old, image):
+        removal.remove(old, image)
+    assert collect(old).images == [image]
 
 
 def test_an_image_of_a_later_kind_keeps_its_base_alive(old):
