@@ -34,7 +34,8 @@ def _put(bucket: Bucket, data: bytes) -> None:
 def _get(bucket: Bucket) -> None:
     ranges = [(name, start) for name in _OBJECTS for start in range(0, PACK_SIZE, RANGE)]
     with ThreadPoolExecutor(REQUESTS) as threads:
-        if sum(threads.map(lambda each: len(bucket.get_range(*each, RANGE)), ranges)) != _SIZE:
+        sizes = threads.map(lambda each: len(bucket.get_range(each[0], each[1], RANGE)), ranges)
+        if sum(sizes) != _SIZE:
             raise RuntimeError("The bucket gave back less than it was given.")
 
 

@@ -32,8 +32,10 @@ def main(home: Path) -> None:
     async def run_as_asked(self: migration.Migration) -> Migrated:
         way = (home / "way").read_text()
         if way == STOP_AND_COPY:
-            limits = dict.fromkeys(("_LONGEST_HOLD", "_LAST_COPY_SECONDS", "_SOURCE_PAUSE_SECONDS"), _FOR_EVER)
-            with mock.patch.dict(migration.STEPS, {Step.COPY: _only_follow}), mock.patch.multiple(migration, **limits):
+            no_limits = mock.patch.multiple(
+                migration, _LONGEST_HOLD=_FOR_EVER, _LAST_COPY_SECONDS=_FOR_EVER, _SOURCE_PAUSE_SECONDS=_FOR_EVER
+            )
+            with mock.patch.dict(migration.STEPS, {Step.COPY: _only_follow}), no_limits:
                 return await run(self)
         if way == RECOMPUTE:
             with mock.patch.object(migration.Migration, "_survey", _no_survey):

@@ -30,9 +30,10 @@ def write_random(path: Path, tensors: int, size: int, prefix: str = "model.layer
 
 
 def _measure(label: str, home: Path, *words: object, code: int = 0) -> None:
-    started, quiet = time.perf_counter(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    started, environment = time.perf_counter(), os.environ | {"SNAPSERVE_HOME": str(home)}
+    quiet = subprocess.DEVNULL
     words = (sys.executable, "-m", "snapserve", *words)
-    with subprocess.Popen(list(map(str, words)), env=os.environ | {"SNAPSERVE_HOME": str(home)}, **quiet) as command:
+    with subprocess.Popen(list(map(str, words)), env=environment, stdout=quiet, stderr=quiet) as command:
         _, status, usage = os.wait4(command.pid, 0)
     if os.waitstatus_to_exitcode(status) != code:
         raise RuntimeError(f"{words} ended with status {status}.")

@@ -27,7 +27,7 @@ import torch
 
 import snapserve
 from benchmarks import loaders
-from snapserve.fleet.pinned import PinnedCopies
+from snapserve.fleet.pinned import PinnedCopies, Route
 from snapserve.memory.cuda import cuda_device
 from snapserve.memory.pages import Mapping, view
 from snapserve.memory.threads import share_out
@@ -74,7 +74,8 @@ def from_tmpfs(model: Path, store: Path) -> dict[str, Any]:
             raise RuntimeError(f"{load.__name__} {settings} loaded other values")
         return float(taken)
 
-    entries, results = {"snapserve": (loaders.with_snapserve, store, {})}, {"snapserve": {"runs": []}}
+    entries: dict[str, Any] = {"snapserve": (loaders.with_snapserve, store, {})}
+    results: dict[str, Any] = {"snapserve": {"runs": []}}
     for name, (load, choices) in loaders.PEERS.items():
         tried = {}
         for settings in choices:
@@ -93,7 +94,8 @@ def from_tmpfs(model: Path, store: Path) -> dict[str, Any]:
 
 def from_pinned_copy(root: Path) -> dict[str, Any]:
     """The agent's work for one GPU: create an arena, fill it, verify it and export its descriptor."""
-    device, results = cuda_device(0), {"ceiling": [], "runs": [], "hash": []}
+    device = cuda_device(0)
+    results: dict[str, list[float]] = {"ceiling": [], "runs": [], "hash": []}
     with Image.named(Store(root), "model") as image, contextlib.ExitStack() as held:
         (part,) = image.header.parts
         (offsets, size), chunks = part.layout(), image.manifest.chunks(part)
@@ -109,12 +111,13 @@ def from_pinned_copy(root: Path) -> dict[str, Any]:
             results["ceiling"].append(4 * host.size / timed(plain_copies))
             started = time.perf_counter()
             with contextlib.closing(device.create_arena(size)) as arena:
-                if "pinned" not in copies.fill(image, part, image.id, device, arena.address):
+                route = copies.fill(image, part, image.id, device, arena.address)
+                if route not in (Route.PINNING, Route.PINNED):
                     raise RuntimeError("the copy could not be pinned")
                 os.close(arena.share())
                 results["runs"].append(time.perf_counter() - started)
                 addresses = arena.address + offsets[chunks.blob] + chunks.offset
-                results["hash"].append(timed(lambda at=addresses: device.checksums(at, chunks.size)))
+                results["hash"].append(timed(functools.partial(device.checksums, addresses, chunks.size)))
     return {"first": results["runs"][0]} | {name: values[1:] for name, values in results.items()}
 
 
@@ -180,8 +183,9 @@ def extra_memory(root: Path) -> dict[str, int]:
 def snapshot_again(root: Path) -> dict[str, Any]:
     """Change one tensor on the GPU. The bytes that leave the GPU are counted by torch's profiler, not by snapserve."""
     module = torch.nn.Module()
-    module.weights = snapserve.load_tensors("model", "cuda", store=root)
-    changed = module.weights["model.layers.0.self_attn.o_proj.weight"]
+    weights = snapserve.load_tensors("model", "cuda", store=root)
+    module.weights = weights  # type: ignore[assignment]
+    changed = weights["model.layers.0.self_attn.o_proj.weight"]
     snapserve.snapshot_module(module, "tuned", base="model", store=root)
     changed.neg_()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

@@ -61,7 +61,7 @@ def plain_sockets(streams: int, size: int) -> float:
         sender = _forks.Process(target=send_plainly, args=(listener.getsockname()[1], streams, size // streams))
         sender.start()
         ends = [(_buffer(), listener.accept()[0]) for _ in range(streams)]
-    received = []
+    received: list[int] = []
 
     def receive(numbers: Iterator[int]) -> None:
         memory, connection = ends[next(numbers)]
@@ -111,6 +111,7 @@ def node(root: str) -> Iterator[str]:
     command = [sys.executable, "-m", "snapserve", "node", "--listen=127.0.0.1:0"]
     with subprocess.Popen(command, env=os.environ | {"SNAPSERVE_HOME": root}, stdout=subprocess.PIPE, text=True) as run:
         try:
+            assert run.stdout is not None
             yield run.stdout.readline().strip()
         finally:
             run.terminate()

@@ -5,6 +5,7 @@ usage: scripts/offline python -m benchmarks.multicast MODEL FOLDER
 FOLDER holds nine stores, so put it on tmpfs. docs/benchmarks.md gives the method.
 """
 
+import functools
 import json
 import shutil
 import statistics
@@ -105,7 +106,8 @@ def revise(home: Path, size: int) -> int:
 def simulate(plan: planner.Plan, size: int, goodput: float) -> float:
     """Chunk by chunk down the plan's links, which does not use the planner's own prediction."""
     chunks, senders = -(-size // CHUNK), list(plan.parents.values())
-    steps, arrivals, last = np.arange(1, chunks + 1), {}, 0.0
+    steps, last = np.arange(1, chunks + 1), 0.0
+    arrivals: dict[str, np.ndarray] = {}
     for child, parent in plan.parents.items():
         each = size / chunks / goodput * senders.count(parent)
         ready = arrivals.get(parent, np.zeros(chunks)) + planner.HOP_SECONDS
@@ -160,7 +162,7 @@ def main(model: str, folder: Path) -> None:
             if lost is None:
                 row("1 host on two links", [push(source, emptied([host]))["seconds"] for _ in range(ROUNDS)], one)
             else:
-                cut = halfway(host, size, lambda host=host, lost=lost: host.cut(lost))
+                cut = halfway(host, size, functools.partial(host.cut, lost))
                 row(f"  losing link {lost} halfway", [push(source, [host], midway=cut)["seconds"]], one)
     print(f"Simulated, 8 hosts: {simulate(planned(8, size, RATE)[0], size, size / one):.2f} s, measured {eight:.2f} s")
     for gbit in (10, 100):

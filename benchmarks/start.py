@@ -167,7 +167,7 @@ def standbys(run: Run) -> None:
                 run.note_first_token(depth, started, report["url"])
             run.note("phases", replica.phases)
         run.note_decoding("through the gateway", report["url"])
-        sockets = (each.laddr for each in psutil.Process(replica.pid).net_connections("unix"))
+        sockets = (str(each.laddr) for each in psutil.Process(replica.pid).net_connections("unix"))
         run.note_decoding("the replica itself", "http://replica/v1", next(p for p in sockets if p.endswith("/http")))
 
 

@@ -64,6 +64,7 @@ def test_a_wheel_serves_two_replicas_of_a_hub_model(repository, tmp_path):
 
 
 def test_a_git_url_serves_a_folder_at_tensor_parallel_2(repository, tmp_path):
-    snapserve = install(f"git+file://{repository}", tmp_path)
+    # As in the README. pip 23.2 refuses this form without the host.
+    snapserve = install(f"snapserve[vllm,cuda] @ git+file://localhost{repository}", tmp_path)
     shutil.rmtree(repository)
     assert len(serve_and_chat(snapserve, write_llama(tmp_path / "tiny"), 1, "--", "-tp", 2).split()) == 12
