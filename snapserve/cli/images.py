@@ -238,11 +238,14 @@ def rm(image: str, as_json: bool) -> None:
     """Remove an image, and the engine images made from it."""
     from snapserve.snapshot.removal import remove
 
-    removal = remove(_store(), image)
+    store = _store()
+    is_unnamed = store.resolve(image) not in {name.image for name in store.names()}
+    removal = remove(store, image)
     if as_json:
         return print_json(removal)
     freeing = " `snapserve gc` frees the space." if removal.images else ""
-    click.echo(f"Removed {', '.join(removal.names) or image}.{freeing}")
+    removed = [image, *removal.names] if is_unnamed else removal.names
+    click.echo(f"Removed {', '.join(removed)}.{freeing}")
     for each in removal.in_use:
         terminal.note(f"Image {each[:12]} is in use, and stays without a name until `snapserve gc` finds it unused.")
 

@@ -8,10 +8,10 @@ import torch
 
 import snapserve
 from snapserve.multicast import pull
-from snapserve.snapshot import removal, source
+from snapserve.snapshot import engine, removal, source
 from snapserve.snapshot.gc import collect
 from snapserve.snapshot.image import Image
-from snapserve.snapshot.manifest import CHECKPOINT, FILES, File, Header, Manifest, image_id
+from snapserve.snapshot.manifest import CHECKPOINT, FILES, File, Header, Manifest, Part, image_id
 from snapserve.snapshot.store import Store
 from snapserve.snapshot.view import write_view
 from snapserve.snapshot.writer import ImageWriter
@@ -74,8 +74,11 @@ def test_the_commands_show_replaced_weights_and_name_what_they_delete(store, fir
     assert rows == {first: ([], "m", False), second: (["m"], None, False)}
     assert f"(was m)  {first[:12]}" in command("ls").stdout
     assert f"Kept {first[:12]} (was m)" in command("gc").stdout
-    with Image(store, first):
-        assert command.json("rm", first[:12])["in_use"] == [first]
+    with Image(store, first) as image:
+        with ImageWriter(store) as writer:
+            engine.add_part(writer, image, {}, Part("rank0", [1], []), writer.add_bytes(b"w"))
+        engine_image = engine.name_for({})
+        assert command("rm", first[:12]).stdout.startswith(f"Removed {first[:12]}, {engine_image}.")
         assert collect(store).images == []
     assert "(was m, removed)" in command("ls").stdout
     assert f"Would delete m ({first[:12]})" in command("gc", "--dry-run").stdout
