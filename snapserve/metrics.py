@@ -96,7 +96,10 @@ FAILURES = Metric(
     "snapserve_failures_total",
     "What has gone wrong.",
     ("kind",),
-    known=("start", "replica", "wake", "canary", "damage", "transfer", "migration", "checkpoint", "stream"),
+    known=(
+        *("start", "replica", "hang", "wake", "canary", "damage"),
+        *("transfer", "migration", "checkpoint", "stream", "request"),
+    ),
 )
 ALL = (LOAD_SECONDS, LOADED_BYTES, RECEIVED_BYTES, PAUSE_SECONDS, MOVED_REQUESTS, FAILURES)
 

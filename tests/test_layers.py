@@ -33,7 +33,8 @@ def test_imports_run_one_way():
 
 def test_only_the_upstream_files_import_vllm():
     modules = {module for module, name in imports() if name.split(".")[0] == "vllm"}
-    assert modules == {f"snapserve_vllm.upstream{part}" for part in ("", "_requests", "_scheduler", "_unsupported")}
+    parts = ("", "_lora", "_requests", "_scheduler", "_unsupported")
+    assert modules == {f"snapserve_vllm.upstream{part}" for part in parts}
 
 
 def test_only_the_ray_integration_imports_ray_and_only_its_upstream_files_what_is_private():

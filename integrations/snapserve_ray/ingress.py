@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from snapserve.errors import SnapserveError
 from snapserve.fleet import relay, routing
 from snapserve.fleet.stream import Stream
+from snapserve.fleet.suspects import Suspects
 from snapserve.migration.messages import Body, Head
 from snapserve.migration.transcript import Outgoing
 from snapserve_ray import calls, upstream_llm
@@ -19,6 +20,7 @@ class OpenAiIngress(upstream_llm.Ingress):
     batch_milliseconds: ClassVar[dict[str, float]] = {}
     """For each model whose streams can move."""
     _replicas: Replicas | None = None
+    _suspects: Suspects | None = None
 
     def generate(self, call: str, body: Any, headers: dict[str, str], handle: Any) -> AsyncGenerator[Any, None] | None:
         # An adapter is named MODEL:ADAPTER.
@@ -26,10 +28,11 @@ class OpenAiIngress(upstream_llm.Ingress):
         if call not in ("chat", "completions") or milliseconds is None:
             return None
         question = calls.question_for(call, body, headers)
-        if (generation := routing.read_generation(question.target.path, question.body)) is None:
+        if (generation := routing.generation_of(question.target.path, routing.read_fields(question.body))) is None:
             return None
-        self._replicas = self._replicas or Replicas()
-        return _answers(call, Stream(question, None, generation, Borrower(self._replicas, handle, body)), milliseconds)
+        self._replicas, self._suspects = self._replicas or Replicas(), self._suspects or Suspects()
+        stream = Stream(question, None, generation, Borrower(self._replicas, handle, body), self._suspects)
+        return _answers(call, stream, milliseconds)
 
 
 async def _answers(call: str, stream: Stream, milliseconds: float) -> AsyncGenerator[Any, None]:
@@ -56,6 +59,6 @@ async def _events(stream: Stream, frames: AsyncGenerator[Outgoing, None]) -> Asy
             if isinstance(frame, Body):
                 yield frame.data.decode()
     if not stream.has_ended:
-        yield relay.STREAM_CUT.decode()
+        yield relay.error_event(stream.error).decode()
         # Or Serve would end it as if it were whole.
         raise SnapserveError("A stream lost its replica, and found no other.")

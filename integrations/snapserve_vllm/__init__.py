@@ -28,6 +28,7 @@ def _register_all() -> None:
     upstream.register(loader.SnapserveLoader, "snapserve_vllm.worker", "SleepBackend")
     command_line.redirect(sys.argv)
     if os.environ.get(MIGRATION_VARIABLE):
-        from snapserve_vllm import blocks, upstream_scheduler
+        from snapserve_vllm import blocks, upstream_lora, upstream_scheduler
 
         upstream_scheduler.add_core_method(blocks.obey)
+        upstream_lora.hash_blocks_by_content()

@@ -1,7 +1,11 @@
-"""The node agent's way into an engine's API server. vLLM's development routes stay off."""
+"""The way of the node agent and the gateways into an engine's API server. vLLM's development routes stay off."""
 
+import asyncio
+import functools
 import hmac
+import json
 import os
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -9,71 +13,174 @@ import msgspec
 from snapserve.errors import SnapserveError
 from snapserve.fleet import messages
 from snapserve.migration.messages import STREAM_HEADER, Order, decode, encode
-from snapserve_vllm import upstream
+from snapserve_vllm import counters, upstream
+from snapserve_vllm.adapters import StoredAdapters
+from snapserve_vllm.changed_weights import ChangedWeights
+from snapserve_vllm.isolation import Admission, Isolation
 
 if TYPE_CHECKING:
     from snapserve_vllm.streams import Streams
+
+Scope = dict[str, Any]
+_DEATH_POLL_SECONDS = 0.05
+_CLOSED = {"message": "snapserve closes this route, because it would stop a replica.", "type": "NotFoundError"}
 
 
 class Control:
     """ASGI middleware. To anyone without the engine's secret, its routes do not exist."""
 
     def __init__(self, app: Any) -> None:
-        self._app, self._secret = app, os.environ[messages.SECRET_VARIABLE].encode()
+        self._app = app
+        self._server: _Server | None = None
+
+    async def __call__(self, scope: Scope, receive: Any, send: Any) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        # vLLM fills the application's state only after it has added the middleware.
+        self._server = self._server or _Server(self._app, scope["app"])
+        await self._server.answer(scope, receive, send)
+
+
+class _Server:
+    def __init__(self, inner: Any, application: Any) -> None:
+        self._inner, self._application = inner, application
+        self._secret = os.environ[messages.SECRET_VARIABLE].encode()
+        self._engine = engine = upstream.Frontend(application)
+        self._isolation, self._weights = Isolation(engine.is_dead), ChangedWeights(engine)
+        self._adapters = StoredAdapters(application)
         self._streams: Streams | None = None
 
-    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        headers, path = dict(scope.get("headers", ())), scope.get("path", "")
+    async def answer(self, scope: Scope, receive: Any, send: Any) -> None:
+        headers, path = dict(scope["headers"]), scope["path"]
         if self._streams and path.endswith(upstream.ABORT_ROUTE):
             self._streams.expect_aborts()
         if path.endswith(upstream.STOPPING_ROUTES):
-            await _respond(send, 404, b"")
-        elif stream := headers.get(STREAM_HEADER.encode()):
-            await self._streams_of(scope).serve(stream.decode(), self._app, scope, receive, send)
+            await _respond(send, 404, json.dumps({"error": _CLOSED | {"param": None, "code": 404}}).encode())
         elif path in (messages.CONTROL_ROUTE, messages.MIGRATION_ROUTE) and hmac.compare_digest(
             headers.get(messages.SECRET_HEADER.encode(), b""), self._secret
         ):
-            await self._answer(scope, receive, send)
+            await self._answer_order(scope, receive, send)
+        elif messages.ADAPTERS_HEADER.encode() in headers:
+            route = self._resolve if path == messages.RESOLVE_ROUTE else self._inner
+            trying = self._adapters.try_out(route, scope, receive, send)
+            await self._while_alive(trying)
+        elif scope["method"] != "POST":
+            await self._inner(scope, receive, send)
         else:
-            await self._app(scope, receive, send)
+            await self._answer_client(scope, receive, send, headers)
 
-    def _streams_of(self, scope: dict[str, Any]) -> "Streams":
+    async def _answer_client(self, scope: Scope, receive: Any, send: Any, headers: dict[bytes, bytes]) -> None:
+        seconds = headers.get(messages.ISOLATION_HEADER.encode())
+        updates_weights = upstream.updates_weights(scope["path"])
+        async with self._isolation.admit(None if seconds is None else float(seconds)) as admission:
+            if stream := headers.get(STREAM_HEADER.encode()):
+                return await self._made_streams().serve(stream.decode(), admission, self._inner, scope, receive, send)
+            if not updates_weights:
+                return await _Blamed(admission, send).run(functools.partial(self._inner, scope, receive))
+            self._weights.note_update()
+            try:
+                await self._while_alive(self._inner(scope, receive, send))
+            finally:
+                self._weights.note_update()
+        return None
+
+    def _made_streams(self) -> "Streams":
         # Only here, so that an engine that does not migrate depends on none of the names that this needs in vLLM.
         from snapserve_vllm.streams import Streams
 
-        self._streams = self._streams or Streams(scope["app"])
+        self._streams = self._streams or Streams(self._application, self._weights)
         return self._streams
 
-    async def _answer(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        body, more = b"", True
-        while more:
-            event = await receive()
-            if event["type"] != "http.request":
-                return
-            body, more = body + event.get("body", b""), event.get("more_body", False)
+    async def _while_alive(self, work: Awaitable[Any]) -> Any:
+        """vLLM would wait for ever for the answer of a core that has died."""
+        task = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([task], timeout=_DEATH_POLL_SECONDS))[0]:
+                if self._engine.is_dead():
+                    raise SnapserveError("its core has died")
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def _answer_order(self, scope: Scope, receive: Any, send: Any) -> None:
+        if (body := await _read(receive)) is None:
+            return
         status, answer = 200, b""
         try:
             if scope["path"] == messages.MIGRATION_ROUTE:
-                answer = encode(await self._streams_of(scope).obey(decode(body, Order)))
+                answer = encode(await self._while_alive(self._made_streams().obey(decode(body, Order))))
             else:
-                await _obey(upstream.Frontend(scope["app"]), msgspec.json.decode(body, type=messages.Control))
+                await self._while_alive(self._obey(msgspec.json.decode(body, type=messages.Control)))
         except Exception as error:
             status, answer = 500, (str(error) or repr(error)).encode(errors="replace")
         await _respond(send, status, answer)
 
+    async def _obey(self, order: messages.Control) -> None:
+        engine = self._engine
+        match order:
+            case messages.Ping():
+                await engine.ping()
+            case messages.Sleep():
+                await self._weights.settle()
+                await engine.sleep()
+            case messages.Wake():
+                await engine.wake()
+            case messages.Attach():
+                if errors := [error for error in await engine.call_workers("snapserve_attach", order.images) if error]:
+                    raise SnapserveError(errors[0])
+                self._weights.forget()
+                engine.rename(order.served_names)
+                if order.changes_deployment:
+                    engine.drop_stored_responses()
+                    counters.reset()
+            case messages.SetAdapters():
+                await self._adapters.set(order.adapters)
 
-async def _respond(send: Any, status: int, body: bytes) -> None:
-    await send({"type": "http.response.start", "status": status, "headers": []})
+    async def _resolve(self, scope: Scope, receive: Any, send: Any) -> None:
+        asked = json.loads(await _read(receive) or b"{}")
+        await _respond(send, 200 if await self._adapters.resolve(asked["name"], asked["models"]) else 404, b"")
+
+
+class _Blamed:
+    """Answers a request that is no stream. If the core dies, the gateway is told so, in place of vLLM's error."""
+
+    def __init__(self, admission: Admission, send: Any) -> None:
+        self._admission, self._send = admission, send
+        self._has_begun = self._is_event_stream = False
+
+    async def run(self, answer: Callable[[Any], Awaitable[None]]) -> None:
+        try:
+            await answer(self._send_while_alive)
+        except Exception:
+            if self._has_begun or not self._admission.blame:
+                raise
+        if not self._has_begun and (blame := self._admission.blame):
+            await _respond(self._send, 503, b"", (messages.BLAME_HEADER.encode(), blame.encode()))
+
+    async def _send_while_alive(self, event: dict[str, Any]) -> None:
+        if self._admission.blame and not self._has_begun:
+            return
+        if self._admission.blame and self._is_event_stream:
+            raise SnapserveError("its core has died")  # The connection breaks, so the answer cannot look whole.
+        if event["type"] == "http.response.start":
+            self._has_begun = True
+            self._is_event_stream = dict(event["headers"]).get(b"content-type", b"").startswith(b"text/event-stream")
+        self._admission.note_step()
+        await self._send(event)
+
+
+async def _read(receive: Any) -> bytes | None:
+    """None if the caller has gone."""
+    body, more = b"", True
+    while more:
+        event = await receive()
+        if event["type"] != "http.request":
+            return None
+        body, more = body + event.get("body", b""), event.get("more_body", False)
+    return body
+
+
+async def _respond(send: Any, status: int, body: bytes, *headers: tuple[bytes, bytes]) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": list(headers)})
     await send({"type": "http.response.body", "body": body})
-
-
-async def _obey(engine: upstream.Frontend, order: messages.Control) -> None:
-    match order:
-        case messages.Sleep():
-            await engine.sleep()
-        case messages.Wake():
-            await engine.wake()
-        case messages.Attach():
-            if errors := [error for error in await engine.call_workers("snapserve_attach", order.images) if error]:
-                raise SnapserveError(errors[0])
-            engine.rename(order.served_names)

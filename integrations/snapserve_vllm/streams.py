@@ -12,6 +12,8 @@ from snapserve.errors import SnapserveError
 from snapserve.migration import messages
 from snapserve.migration.messages import Began, Body, Broken, End, Entry, Extent, Frame, Head, Step, Unmovable
 from snapserve_vllm import upstream, upstream_requests
+from snapserve_vllm.changed_weights import ChangedWeights
+from snapserve_vllm.isolation import Admission
 
 logger = logging.getLogger("snapserve")
 
@@ -39,8 +41,10 @@ class _Sequence:
 class _Stream:
     """One HTTP request. Its answer goes to the gateway as frames."""
 
-    def __init__(self, send: Any, is_held: bool, is_dead: Callable[[], bool]) -> None:
-        self._send, self.is_held, self._is_dead = send, is_held, is_dead
+    def __init__(self, send: Any, is_held: bool, admission: Admission, weights: ChangedWeights) -> None:
+        self._send, self.is_held, self.admission, self._weights = send, is_held, admission, weights
+        self.began_with: tuple[int, bytes] | None = None
+        """The count of updates to the weights, and the digest of their changes."""
         self.sequences: dict[str, _Sequence] = {}
         self.joining = asyncio.Lock()
         self.is_over = False
@@ -57,7 +61,8 @@ class _Stream:
             self.is_over = isinstance(frame, End | Broken)
 
     def on_abort(self) -> None:
-        self.put(Unmovable() if _is_asked_to_abort.get() else Broken("its engine is shutting down"))
+        reason = self.admission.blame or "its engine is shutting down"
+        self.put(Unmovable() if _is_asked_to_abort.get() else Broken(reason))
 
     async def flush(self) -> None:
         async with self._sending:
@@ -70,13 +75,18 @@ class _Stream:
     async def keep_flushing(self) -> None:
         while True:
             await asyncio.sleep(_FLUSH_SECONDS)
+            if blame := self.admission.blame:  # It may be waiting for the core's answer to an order.
+                self.put(Broken(blame))
+            if self.began_with and self.began_with != (self._weights.updates, self._weights.last_digest()):
+                self.began_with = None
+                self.put(Unmovable())
             if not self.is_held or self.is_over:
                 await self.flush()
 
     async def answer(self, event: dict[str, Any]) -> None:
         """Stands in for the server's `send`. An answer that is not streamed goes whole or not at all."""
-        if self._is_dead():
-            self.put(Broken("its engine died"))
+        if blame := self.admission.blame:
+            self.put(Broken(blame))
         if event["type"] == "http.response.start":
             self._head = Head(
                 event["status"], [(k.decode("latin-1"), v.decode("latin-1")) for k, v in event["headers"]]
@@ -99,8 +109,8 @@ class _Stream:
 
 
 class Streams:
-    def __init__(self, app: Any) -> None:
-        self._frontend = upstream.Frontend(app)
+    def __init__(self, app: Any, weights: ChangedWeights) -> None:
+        self._frontend, self._weights = upstream.Frontend(app), weights
         self._engine = upstream_requests.Requests(app, self._on_request, self._on_output)
         self._streams: dict[str, _Stream] = {}
         self._turns = asyncio.Lock()
@@ -111,9 +121,11 @@ class Streams:
         """What the caller's request aborts is meant to end, and is not resumed elsewhere."""
         _is_asked_to_abort.set(True)
 
-    async def serve(self, header: str, app: Any, scope: dict[str, Any], receive: Any, send: Any) -> None:
+    async def serve(
+        self, header: str, admission: Admission, app: Any, scope: dict[str, Any], receive: Any, send: Any
+    ) -> None:
         name = header.removeprefix(messages.HELD)
-        self._streams[name] = stream = _Stream(send, name != header, lambda: self._engine.is_dead)
+        self._streams[name] = stream = _Stream(send, name != header, admission, self._weights)
         _current.set(stream)
         flushing = asyncio.create_task(stream.keep_flushing())
         try:
@@ -137,7 +149,10 @@ class Streams:
     async def _on_request(self, request: upstream_requests.Request, send: upstream_requests.Send) -> None:
         if (stream := _current.get()) is None:
             return await send()
-        name, began = self._engine.begin(request, stream.on_abort)
+        stream.began_with = stream.began_with or (self._weights.updates, await self._weights.digest())
+        if not self._engine.is_running(request.request_id):  # Its client has left meanwhile.
+            return None
+        name, began = self._engine.begin(request, stream.began_with[1], stream.on_abort)
         async with stream.joining:
             if stream.is_held:
                 await self._ask(messages.Park(name))
@@ -158,6 +173,7 @@ class Streams:
 
         def note(step: Step | None) -> None:
             stream.is_replaying = False
+            stream.admission.note_step(len(stream.sequences))
             if step:
                 step.sequence = sequence
                 stream.sequences[sequence].outputs += step.tokens

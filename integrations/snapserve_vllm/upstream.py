@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import vllm
 from transformers import PretrainedConfig
+from vllm import envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.device_allocator.sleep_mode_backend import CuMemBackend, SleepModeBackendFactory
 from vllm.distributed import get_tp_group
@@ -37,8 +38,18 @@ Weights = Iterator[tuple[str, torch.Tensor]]
 WARM_UP = "compile_or_warm_up_model"
 SERVING = {"EngineCoreProc.run_busy_loop", "Worker.execute_model"}
 FREE_MEMORY_CHECK = "Memory usage increased after sleeping."
-STOPPING_ROUTES = ("/checkpoint/prepare", "/checkpoint/restore", "/scale_elastic_ep")
+STOPPING_ROUTES = (
+    *("/checkpoint/prepare", "/checkpoint/restore", "/scale_elastic_ep"),
+    *("/sleep", "/wake_up", "/release_kv_cache_memory"),
+)
 """With these a client could stop an engine behind the agent's back. Sleep mode brings the first two."""
+_WEIGHT_ROUTES = (
+    "/collective_rpc",
+    "/start_weight_update",
+    "/update_weights",
+    "/finish_weight_update",
+    "/weight_checker",
+)
 ABORT_ROUTE = "/abort_requests"
 _FOR_EVERY_ENGINE = (
     *("entrypoints.cli.serve", "entrypoints.cli.benchmark.main", "entrypoints.cli.launch", "entrypoints.cli.run_batch"),
@@ -217,6 +228,11 @@ def kv_caches(worker: Any) -> list[torch.Tensor]:
     return list(worker.model_runner.kv_caches)
 
 
+def updates_weights(path: str) -> bool:
+    """Could a request to this path change weights in place? Only vLLM's development mode has such routes."""
+    return bool(envs.VLLM_SERVER_DEV_MODE) and path.endswith(_WEIGHT_ROUTES)
+
+
 class PortableModelConfig(ModelConfig):
     """Keys compile caches by the view's name, which is its image's id, and not by where the store lies."""
 
@@ -231,6 +247,17 @@ class Frontend:
         self._engine, self._models = app.state.engine_client, app.state.openai_serving_models
         self._responses = getattr(app.state, "openai_serving_responses", None)
 
+    @property
+    def has_worker_extension(self) -> bool:
+        return bool(self._engine.vllm_config.parallel_config.worker_extension_cls)
+
+    def is_dead(self) -> bool:
+        return bool(self._engine.errored)
+
+    async def ping(self) -> None:
+        """The core answers this between two steps, and without its workers."""
+        await self._engine.is_paused()
+
     async def sleep(self) -> None:
         """This also empties the prefix cache."""
         await self._engine.sleep(level=1)
@@ -242,10 +269,11 @@ class Frontend:
         return list(await self._engine.collective_rpc(method, args=arguments))
 
     def rename(self, names: list[str]) -> None:
-        """Responses that were stored under other names belong to another deployment's clients, and are dropped."""
         # In place, because every route's handler holds this list.
         paths = self._models.base_model_paths
-        if self._responses and [path.name for path in paths] != names:
+        paths[:] = [dataclasses.replace(paths[0], name=name) for name in names]
+
+    def drop_stored_responses(self) -> None:
+        if self._responses:
             for stored in (self._responses.response_store, self._responses.msg_store, self._responses.event_store):
                 stored.clear()
-        paths[:] = [dataclasses.replace(paths[0], name=name) for name in names]

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 from blake3 import blake3
 from starlette.middleware.errors import ServerErrorMiddleware
@@ -14,7 +15,7 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 from vllm.v1.outputs import LogprobsLists
 
 from snapserve.migration.messages import Began, Step
-from snapserve_vllm import upstream_scheduler
+from snapserve_vllm import upstream_lora, upstream_scheduler
 
 Request = Any
 Send = Callable[[], Awaitable[None]]
@@ -76,22 +77,20 @@ class Requests:
         self._core.add_request_async, engine.output_processor.process_outputs = add_request, process_outputs
 
     @property
-    def is_dead(self) -> bool:
-        return bool(self._engine.errored)
-
-    @property
     def adapters(self) -> dict[int, str]:
         return {adapter.lora_int_id: name for name, adapter in self._models.lora_requests.items()}
 
-    def begin(self, request: Request, on_abort: Callable[[], None]) -> tuple[str, Began]:
-        """Its id here, and what it is on any replica."""
+    def begin(self, request: Request, weights: bytes, on_abort: Callable[[], None]) -> tuple[str, Began]:
+        """Its id here, and what it is on any replica that has the same adapter and the same changes to `weights`."""
         state = self._states[request.request_id]
         if type(queue := state.queue) is RequestOutputCollector:
             queue.__class__, queue.backlog, queue.on_abort = _OneByOne, deque(), on_abort
         prompt = np.asarray(state.prompt_token_ids or [], np.int64).tobytes()
         # Only the end of the id, because a client may choose the rest.
         sequence = f"{state.external_req_id.rpartition('-')[2][-8:]}.{state.request_index}"
-        return request.request_id, Began(sequence, blake3(prompt).digest(16))
+        adapter = upstream_lora.adapter_of(request.lora_request) if request.lora_request else None
+        digest = blake3(prompt).update(msgspec.msgpack.encode([weights, adapter])).digest(16)
+        return request.request_id, Began(sequence, digest)
 
     def is_running(self, request: str) -> bool:
         return request in self._states

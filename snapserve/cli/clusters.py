@@ -9,7 +9,6 @@ from snapserve import settings
 from snapserve.cli.phases import Phases
 from snapserve.errors import InputError
 from snapserve.fleet import channel, client, gpus
-from snapserve.fleet.arguments import Arguments
 from snapserve.fleet.messages import ListReplicas, Report, Warm
 
 
@@ -20,19 +19,18 @@ def is_member() -> bool:
     return connection is not None
 
 
-def _for_any_node(request: Warm, model: str) -> Warm:
+def _for_any_node(request: Warm) -> Warm:
     from snapserve.cluster import neighbours
 
-    request.arguments = Arguments(request.arguments, Path(request.folder)).spelt_out()
     request.environment = neighbours.carried(request.environment) | neighbours.for_reading(request.environment)
-    request.model, request.peers = model, None
+    request.peers = None
     # Each node finds its own. This says only whether vLLM needs any.
     request.gpus = [] if gpus.is_cpu_build() else ["any"]
     return request
 
 
-def warm(request: Warm, model: str, address: str | None, phases: Phases) -> Report:
-    home, request = settings.home(), _for_any_node(request, model)
+def warm(request: Warm, address: str | None, phases: Phases) -> Report:
+    home, request = settings.home(), _for_any_node(request)
     if address is None:
         with client.connect_or_fail(home) as connection, phases:
             return connection.ask(request, Report, phases.show)

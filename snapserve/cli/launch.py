@@ -12,7 +12,7 @@ from snapserve import settings
 from snapserve.cli import clusters, terminal
 from snapserve.cli.phases import Phases
 from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveError
-from snapserve.fleet import asking, client, conditions, gpus
+from snapserve.fleet import asking, client, conditions, gpus, option_files, server_options
 from snapserve.fleet.arguments import Arguments
 from snapserve.fleet.messages import Policy, Restore, Warm
 from snapserve.multicast import bucket
@@ -44,7 +44,7 @@ def request(
     text = {
         name: value for name, value in os.environ.items() if not any("\udc80" <= c <= "\udcff" for c in name + value)
     }
-    return Warm(
+    made = Warm(
         **options,
         name="",
         image="",
@@ -57,6 +57,8 @@ def request(
         python=sys.executable,
         peers=asking.peers(settings.remote_nodes()),
     )
+    server_options.of(made)
+    return made
 
 
 def _check_host(ranks: int, replicas: int | None, policy: Policy) -> None:
@@ -131,6 +133,8 @@ def send(
     if clusters.is_member():
         raise InputError("This would start an engine that Ray does not know of. Run it on a host outside the cluster.")
     store.create()
+    if isinstance(request, Warm):
+        request.files = option_files.store_all(store, Arguments(request.arguments), Path(request.folder))
     for last_try in (False, True):
         with client.connect_or_start(store.root) as connection:
             try:

@@ -105,11 +105,12 @@ def warm(
     request = launch.request(arguments, timeout, api_keys, **options)
     request.unnamed, request.attached, request.migration = not (model or name), foreground, migration
     model = model or launch.only_model(store)
+    request.model = model
     request.name = name or launch.name_of(model)
     check_name(request.name)
     phases = Phases()
     if not options["is_local"]:
-        report = clusters.warm(request, model, ray, phases)
+        report = clusters.warm(request, ray, phases)
         _print_report(report, {"total": time.monotonic() - started}, as_json, with_standbys=True)
         return _follow(report.deployment or "") if foreground else None
     with launch.source_image(store, model, phases) as image:

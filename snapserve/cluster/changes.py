@@ -48,6 +48,7 @@ async def warm(cluster: Coordinator, request: Warm, asker: Member, say: Say) -> 
     _check_address(cluster, request)
     resolve = Resolve(request.model or "", request.environment, request.folder)
     request.image = await cluster.supply.resolve(resolve, asker, say)
+    request.files = await cluster.supply.store_files(request, asker)
     request.environment = neighbours.carried(request.environment)
     cluster.wishes.askers = list({*cluster.wishes.askers, asker.node.id}.intersection(cluster.members.by_id))
     if old:

@@ -25,12 +25,14 @@ from snapserve.fleet import channel
 from snapserve.fleet.demand import Demand
 from snapserve.fleet.ledger import NoRoom
 from snapserve.fleet.messages import CHECKPOINTED, Event, Lodger, Say, Warm
+from snapserve.migration.adapters import combined
 
 logger = logging.getLogger("snapserve")
 
 _TICK_SECONDS, _LISTING_SECONDS = 0.05, 1
 _RECALL_SECONDS = 20
 _STUCK_SECONDS = 30
+_RETRY_SECONDS = 2
 _MISHAPS = 2  # So many nodes in a row may go away under a command before it fails.
 _LONGEST_BACKOFF = 120
 _IDLE_SECONDS = 10
@@ -69,6 +71,8 @@ class Coordinator:
         self.is_ready, self.is_closing, self.askers = asyncio.Event(), False, 0
         self._published, self._routes = b"", Routes(0, token, ("", 0), [])
         self._foreseen: set[tuple[str, str]] = set()
+        self._updating: set[tuple[str, str]] = set()
+        """The revisions and nodes that adapters are on their way to."""
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def run(self) -> None:
@@ -198,9 +202,9 @@ class Coordinator:
     def on_loads(self, loads: Loads) -> None:
         if loads.port and self.wishes.listen and not self.wishes.listen[1]:
             self.wishes.listen = self.wishes.listen[0], loads.port
-        for name, route, body in loads.adapters:
+        for name, changes in loads.adapters.items():
             if spec := self.wishes.specs.get(name):
-                spec.adapters.append((route, body))
+                spec.adapters = combined(spec.adapters, changes, routes.static_adapters(spec.request))
 
     def on_event(self, replica: str, event: Event) -> None:
         if errand := self.errands.get(replica):
@@ -209,12 +213,30 @@ class Coordinator:
     # What it does.
 
     async def prepare(self, spec: Spec, request: Warm, member: Member) -> None:
-        """The node gets the image, and imports vLLM."""
+        """The node gets the images, and imports vLLM. Its replicas of that revision get the adapters."""
         nodes = (self.starting or {}).get(spec.serve, set()) if spec.serve else set()
-        await self.supply.bring(
-            request.image, member, self.sayer(spec), [m for m in self.members if m.node.id in nodes]
+        others, adapters, say = [m for m in self.members if m.node.id in nodes], spec.adapters, self.sayer(spec)
+        await asyncio.gather(
+            self.supply.bring(request.image, member, say, others),
+            self.supply.bring_files(spec.files_for(request), member, say),
         )
-        await member.ask(Lodge(request.key or ""), NodeState)
+        await member.ask(Lodge(request.key or "", adapters), NodeState)
+
+    def _spread_adapters(self, spec: Spec) -> None:
+        async def update(key: str, member: Member) -> None:
+            try:
+                await self.prepare(spec, spec.revisions[key], member)
+            except SnapserveError:
+                await asyncio.sleep(_RETRY_SECONDS)
+                raise
+            finally:
+                self._updating.discard((key, member.node.id))
+
+        for member, lodger in self.lodgers(spec):
+            is_behind = lodger.status.state == "serving" and lodger.adapters != spec.adapters
+            if is_behind and (lodger.key, member.node.id) not in self._updating:
+                self._updating.add((lodger.key, member.node.id))
+                self.in_background(update(lodger.key, member))
 
     def _on_join(self, member: Member) -> None:
         """Nodes are added because they are needed, so it gets ready for what it could run."""
@@ -249,6 +271,7 @@ class Coordinator:
                 spec.revisions = {key: request for key, request in spec.revisions.items() if key in in_use}
             for step in self.steps(spec):
                 self.take(spec, step)
+            self._spread_adapters(spec)
         if self._unused_reservations() and all(member.is_known for member in self.members):
             async with self.placing:
                 for replica in self._unused_reservations():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from snapserve.cluster.members import Member
-from snapserve.cluster.messages import Add, Lodge, Move, NodeState, Spec, Tag
+from snapserve.cluster.messages import Add, Move, NodeState, Spec, Tag
 from snapserve.cluster.plan import State
 from snapserve.cluster.platform import Bundle
 from snapserve.errors import SnapserveError
@@ -136,7 +136,7 @@ class Errand:
                 if not await cluster.platform.reserve_slots(self.replica, bundle, member.node.id, slots):
                     cluster.stuck[self.replica] = time.monotonic()
                     raise NoRoom(f"{self.replica} cannot wake, because what it needs on {member.node.name} is taken.")
-        await member.ask(Lodge(self.key), NodeState)
+        await cluster.prepare(self.spec, self.request, member)
         await self._add(member, tag or Tag(slots))
 
     async def remove(self) -> None:
@@ -188,7 +188,7 @@ class Errand:
         """Each gateway moves its own streams. One that has died has none."""
         gateways, routes = [member for member in self.cluster.members if member.loads], self.cluster.routes_now()
 
-        async def ask(member: Member) -> list[Migrated | Drained]:
+        async def ask(member: Member, seconds: float) -> list[Migrated | Drained]:
             assert routes is not None
             order = Move(routes=routes, replica=self.replica, seconds=seconds, to=to, is_final=is_final)
             order.warms = member is gateways[-1]
@@ -200,6 +200,10 @@ class Errand:
                 logger.warning("%s", error)
                 return []
 
-        if to:  # One after another, so that a failure stops the rest.
-            return [report for member in gateways for report in await ask(member)]
-        return [report for reports in await asyncio.gather(*map(ask, gateways)) for report in reports]
+        if not to:
+            return [report for some in await asyncio.gather(*(ask(m, seconds) for m in gateways)) for report in some]
+        # One after another, so that a failure stops the rest. Each gets its share of the time that is left.
+        reports, deadline = [], time.monotonic() + seconds
+        for number, member in enumerate(gateways):
+            reports += await ask(member, max(deadline - time.monotonic(), 0) / (len(gateways) - number))
+        return reports

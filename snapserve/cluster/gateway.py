@@ -94,8 +94,8 @@ class _Process:
         for name, offered in self._offered.items():
             loads.requests[name], running = offered.report()
             loads.running |= running
-            loads.adapters += [(name, *change) for change in offered.adapters]
-            offered.adapters.clear()
+            if offered.adapters:
+                loads.adapters[name], offered.adapters = offered.adapters, {}
         return loads
 
 

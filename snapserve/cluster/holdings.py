@@ -1,17 +1,19 @@
 """A keeper's store: what it holds, reading a model into it, and sending an image to other nodes."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import sys
 import tempfile
 
 from snapserve.cluster import messages
-from snapserve.cluster.messages import Expect, Resolve, Resolved, Send, Sent
+from snapserve.cluster.messages import Expect, Resolve, Resolved, Send, Sent, StoredFiles, StoreFiles
 from snapserve.errors import SnapserveError
 from snapserve.multicast import push
 from snapserve.multicast.trust import Trust
 from snapserve.snapshot import arrivals, removal
+from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import CHECKPOINT
 from snapserve.snapshot.store import Name, Store
 
@@ -24,6 +26,7 @@ class Holdings:
         self._listed: list[Name] = []
         self.images: dict[str, list[str]] = {}
         self.names: list[str] = []
+        self._leases: dict[str, Image] = {}
 
     def refresh(self) -> None:
         """Blocks."""
@@ -54,7 +57,15 @@ class Holdings:
             logger.info("Sent %s: %s", request.image[:12], outcome)
         return Sent({outcome.host: outcome.error for outcome in prepared.outcomes if outcome.error})
 
-    async def resolve(self, request: Resolve, environment: dict[str, str]) -> Resolved:
+    def lease(self, images: set[str]) -> None:
+        """Blocks. Keep those of these images that are here from `gc`, also while no engine runs here."""
+        for image in self._leases.keys() - images:
+            self._leases.pop(image).close()
+        for image in images.intersection(self.images).difference(self._leases):
+            with contextlib.suppress(SnapserveError):
+                self._leases[image] = Image(self._store, image)
+
+    async def read(self, request: Resolve | StoreFiles, environment: dict[str, str]) -> Resolved | StoredFiles:
         pipe, words = asyncio.subprocess.PIPE, [sys.executable, "-P", "-m", "snapserve.cluster.reading"]
         with tempfile.TemporaryDirectory() as empty:
             folder = request.folder if request.folder and os.path.isdir(request.folder) else empty
@@ -68,7 +79,10 @@ class Holdings:
                     reader.kill()
         notes = said.decode(errors="replace").splitlines()
         if not answer:
-            raise SnapserveError(f"Reading {request.model} failed: {' '.join(notes[-1:]) or reader.returncode}")
+            what = request.model if isinstance(request, Resolve) else "the files that vLLM's arguments name"
+            raise SnapserveError(f"Reading {what} failed: {' '.join(notes[-1:]) or reader.returncode}")
+        if isinstance(request, StoreFiles):
+            return messages.expect(messages.decode(answer), StoredFiles)
         resolved = messages.expect(messages.decode(answer), Resolved)
         resolved.notes += notes
         return resolved

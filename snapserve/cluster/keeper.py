@@ -50,10 +50,8 @@ class Keeper:
         self._tags: dict[str, Tag] = {}
         self._holders: dict[str, psutil.Process] = {}
         self._adding: dict[str, fleet.AddEngine] = {}
-        self._adapters: dict[str, int] = {}
         self._events: list[tuple[str, Event]] = []
         self._numbers, self._looking = itertools.count(time.time_ns()), asyncio.Lock()
-        self._tasks: set[asyncio.Task[object]] = set()
 
     async def answer(self, data: bytes) -> bytes:
         try:
@@ -67,8 +65,8 @@ class Keeper:
         match request:
             case Look():
                 return await self._look(request)
-            case messages.Resolve():
-                return await self._holdings.resolve(request, neighbours.environment_here(request.environment))
+            case messages.Resolve() | messages.StoreFiles():
+                return await self._holdings.read(request, neighbours.environment_here(request.environment))
             case messages.Send():
                 return await asyncio.to_thread(self._holdings.send, request, self._trust)
             case messages.Expect():
@@ -85,7 +83,7 @@ class Keeper:
                 self._tags.get(request.replica, Tag()).is_abandoned = True
                 return fleet.Done()
             case messages.Lodge():
-                await self._lodge(request.key)
+                await self._lodge(request)
             case Add():
                 await self._add(request)
             case fleet.RetireEngine():
@@ -121,9 +119,6 @@ class Keeper:
         for key, lodging in self._lodgings.items():
             if key not in specs:
                 lodging.task.cancel()
-            elif lodging.is_there.done() and len(specs[key].adapters) > self._adapters.get(key, 0):
-                self._tasks.add(task := asyncio.create_task(self._lodge(key)))
-                task.add_done_callback(self._tasks.discard)
         if self._door and not specs:
             self._door.cancel()
         self._door = self._door or asyncio.create_task(self._keep_door()) if specs else None
@@ -144,15 +139,15 @@ class Keeper:
         with listening(self._home, channel.CLUSTER) as listener:
             await Server(pass_on).accept(listener)
 
-    async def _lodge(self, key: str) -> None:
+    async def _lodge(self, request: messages.Lodge) -> None:
+        key = request.key
         specs = [spec for spec in self.wishes.specs.values() if key in spec.revisions] if self.wishes else []
         if not specs:
             raise NotFoundError("The deployment was stopped.")
         if key not in self._lodgings or self._lodgings[key].task.done():
             self._lodgings[key] = Lodging(self._home, specs[0].revisions[key])
         await asyncio.shield(self._lodgings[key].is_there)
-        self._adapters[key] = len(specs[0].adapters)
-        await neighbours.ask(self._home, channel.AGENT, fleet.Refresh(key, specs[0].adapters), Lodgers)
+        await neighbours.ask(self._home, channel.AGENT, fleet.Refresh(key, request.adapters), Lodgers)
 
     def _noter(self, replica: str) -> Callable[[Event], None]:
         def note(event: Event) -> None:
@@ -180,6 +175,9 @@ class Keeper:
             if time.monotonic() > self._listed_at + _LISTING_SECONDS:
                 self._listed_at = time.monotonic()
                 await asyncio.to_thread(self._holdings.refresh)
+                specs = self.wishes.specs.values() if self.wishes else ()
+                needed = {image for spec in specs for each in spec.revisions.values() for image in spec.files_for(each)}
+                await asyncio.to_thread(self._holdings.lease, needed)
             adding, agent = dict(self._adding), Lodgers()
             with contextlib.suppress(client.AgentGone):
                 agent = await neighbours.ask(self._home, channel.AGENT, fleet.ListLodgers(), Lodgers)

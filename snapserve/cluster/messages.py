@@ -7,6 +7,8 @@ import msgspec
 from snapserve.errors import SnapserveError, error_for
 from snapserve.fleet import messages as fleet
 from snapserve.fleet.messages import AddEngine, Event, Failure, Lodgers, Policy, Warm
+from snapserve.fleet.server_options import ServerOptions
+from snapserve.migration.adapters import AdapterChanges, images_of
 from snapserve.migration.messages import Facts
 
 Reply = TypeVar("Reply")
@@ -32,13 +34,17 @@ class Spec(msgspec.Struct):
     asked: int = 0
     keeps_spare: bool = False
     has_been_ready: bool = False
-    adapters: list[tuple[str, bytes]] = []
+    adapters: AdapterChanges = {}
     serve: tuple[str, str] | None = None
     """The Serve application and deployment that decide on its replicas."""
 
     @property
     def request(self) -> Warm:
         return self.revisions[self.current]
+
+    def files_for(self, request: Warm) -> set[str]:
+        """The images that the engines of one of its revisions read, beside their model's."""
+        return {*request.files.values(), *images_of(self.adapters)}
 
     @property
     def most(self) -> int:
@@ -71,6 +77,7 @@ class Route(msgspec.Struct):
     is_open: bool
     running: int
     """As the gateways together last reported."""
+    adapters: AdapterChanges = {}
 
 
 class Offering(msgspec.Struct):
@@ -79,6 +86,8 @@ class Offering(msgspec.Struct):
     api_keys: list[str]
     migrates: bool
     policy: Policy
+    options: ServerOptions
+    current: str
     keys: list[str]
     wanted: int
     has_been_ready: bool
@@ -103,8 +112,8 @@ class Loads(_Tagged):
     """By deployment, running or waiting."""
     running: dict[str, int] = {}
     """By replica."""
-    adapters: list[tuple[str, str, bytes]] = []
-    """The deployment, route and body of each change since the last time."""
+    adapters: dict[str, AdapterChanges] = {}
+    """By deployment, the changes since the last time."""
 
 
 class Move(_Tagged, kw_only=True):
@@ -149,6 +158,18 @@ class Resolved(_Tagged):
     is_path: bool = False
 
 
+class StoreFiles(_Tagged):
+    """Store the files and folders that these vLLM arguments name. Answered with `StoredFiles`."""
+
+    arguments: list[str]
+    environment: dict[str, str]
+    folder: str
+
+
+class StoredFiles(_Tagged):
+    files: dict[str, str]
+
+
 class Send(_Tagged):
     image: str
     addresses: list[str]
@@ -167,6 +188,8 @@ class Expect(_Tagged):
 
 class Lodge(_Tagged):
     key: str
+    adapters: AdapterChanges
+    """Their images are on the node."""
 
 
 class Tag(msgspec.Struct):
@@ -234,7 +257,9 @@ class Fetch(_Tagged):
 
 
 _OfGateways = Routes | Loads | Move
-_OfKeepers = Look | Resolve | Resolved | Send | Sent | Expect | Lodge | Add | Quit | NodeState
+_OfKeepers = (
+    Look | Resolve | Resolved | StoreFiles | StoredFiles | Send | Sent | Expect | Lodge | Add | Quit | NodeState
+)
 Message = fleet.Message | _OfGateways | _OfKeepers | Engage | Engaged | Disengage | Fetch
 
 encode = msgspec.msgpack.encode

@@ -14,7 +14,12 @@ from snapserve.fleet.messages import Drained, Event, Migrated
 from snapserve.fleet.places import Place, Suits
 from snapserve.fleet.refuge import HOLD_SECONDS
 from snapserve.fleet.remote_replica import RemoteReplica
+from snapserve.fleet.server_options import ServerOptions
 from snapserve.fleet.stream import Stream
+from snapserve.fleet.suspects import Suspects
+from snapserve.migration.adapters import AdapterChanges
+
+_ADAPTER_SECONDS = 300
 
 
 def replica_at(route: Route, token: bytes) -> RemoteReplica:
@@ -29,26 +34,23 @@ class Offered:
         self.name, self._offering = offering.name, offering
         self.streams, self.line = set[Stream](), Line(self)
         self.is_stopping = False
-        self.adapters: list[tuple[str, bytes]] = []
+        self.suspects, self.adapter_lock = Suspects(), asyncio.Lock()
+        self.adapters: AdapterChanges = {}
         """Changes that the coordinator has not been told of."""
         self._replicas: dict[tuple[str, str], RemoteReplica] = {}
         self._routes: dict[tuple[str, str], Route] = {}
         self._reported: dict[str, int] = {}
-        self._models_seen: set[str] = set()
 
     async def follow(self, offering: Offering | None, token: bytes) -> None:
         """With None it takes no more requests, and those that run go on."""
+        if offering and offering.current != self._offering.current:
+            self.suspects = Suspects()
         self._offering, self.is_stopping = offering or self._offering, offering is None
-        before, self._routes = self._routes, {(r.replica, r.address): r for r in offering.routes} if offering else {}
+        self._routes = {(r.replica, r.address): r for r in offering.routes} if offering else {}
         for key, route in self._routes.items():
             replica = self._replicas[key] = self._replicas.get(key) or replica_at(route, token)
             others = max(route.running - self._reported.get(route.replica, 0), 0)
-            replica.capacity, replica.headers = route.capacity - others, routing.bearer(self.api_keys)
-            # This gateway knows of its own adapters before the routes do.
-            if key not in before or before[key].models != route.models:
-                replica.models = set(route.models)
-        if serving := self.serving:
-            self._models_seen = set().union(*(replica.models for replica in serving))
+            replica.capacity, replica.models = route.capacity - others, set(route.models)
         self.line.turn_away() if self.is_stopping else self.line.advance()
         unused = [key for key, replica in self._replicas.items() if key not in self._routes and not replica.running]
         await asyncio.gather(*(self._replicas.pop(key).close() for key in unused))
@@ -74,7 +76,11 @@ class Offered:
 
     @property
     def models(self) -> set[str]:
-        return set(self._offering.models).union(self._models_seen, *(replica.models for replica in self.serving))
+        return set(self._offering.models).union(*(replica.models for replica in self.serving))
+
+    @property
+    def options(self) -> ServerOptions:
+        return self._offering.options
 
     @property
     def api_keys(self) -> list[str]:
@@ -123,8 +129,19 @@ class Offered:
             await asyncio.sleep(0.02)
         return None
 
-    def note_adapter(self, route: str, body: bytes, done: Sequence[Place]) -> None:
-        self.adapters.append((route, body))
+    async def change_adapters(self, changes: AdapterChanges) -> None:
+        def has_them(route: Route) -> bool:
+            return all(
+                route.adapters.get(name) == adapter and (name in route.models) == bool(adapter)
+                for name, adapter in changes.items()
+            )
+
+        self.adapters |= changes
+        deadline = time.monotonic() + _ADAPTER_SECONDS
+        while not ((opened := [r for r in self._routes.values() if r.is_open]) and all(map(has_them, opened))):
+            if self.is_stopping or time.monotonic() > deadline:
+                raise SnapserveError(f"Not all replicas have changed their adapters after {_ADAPTER_SECONDS} s.")
+            await asyncio.sleep(0.02)
 
     async def move(self, source: Place, order: Move, say: Callable[[Event], None]) -> Migrated | Drained:
         if order.to:

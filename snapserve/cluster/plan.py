@@ -1,6 +1,7 @@
 """What to do next so that a deployment's engines are those that are wanted. No I/O."""
 
 import enum
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -66,7 +67,7 @@ def steps(spec: Spec, engines: Sequence[Engine], draining: Collection[str]) -> l
     if spec.serve:
         missing, leaving = 0, [engine for engine in removable if engine.state is State.ABANDONED]
     else:
-        missing, leaving = _replicas(spec, active, bool(standbys), any(e.state is State.LEAVING for e in engines))
+        missing, leaving = _replicas(spec, active, bool(standbys), sum(e.state is State.LEAVING for e in engines))
     woken = standbys[:missing]
     pool = [engine for engine in pool if engine not in woken]
     least, after = spec.policy.standby or 0, len(active) + missing - len(leaving)
@@ -91,19 +92,23 @@ def _must_go(spec: Spec, engine: Engine, draining: Collection[str]) -> bool:
     return engine.node in draining and not spec.serve
 
 
-def _replicas(spec: Spec, active: list[Engine], has_standby: bool, is_freeing: bool) -> tuple[int, list[Engine]]:
-    """How many to add, and which to take away."""
+def _replicas(spec: Spec, active: list[Engine], has_standby: bool, draining: int) -> tuple[int, list[Engine]]:
+    """How many to add, and which to take away. `draining` counts those that are finishing their requests."""
     new, old = [e for e in active if e.key == spec.current], [e for e in active if e.key != spec.current]
     if has_standby and (short := [engine for engine in new if engine.is_short]):
         return 0, short[:1]
     missing = max(spec.wanted - len(new), 0)
     leaving = sorted(new, key=_cheapest)[: max(len(new) - spec.wanted, 0)]
+    most = max(spec.policy.max_replicas, spec.wanted) if spec.policy.max_replicas else sys.maxsize
     if old:
-        # One more than is wanted at most, and one fewer only if there is no room for that.
+        # One more than is wanted at most, and one fewer only if there is no room for that or it is not allowed.
         serving = sum(engine.state is State.SERVING for engine in new)
-        surplus = max(serving + len(old) - spec.wanted, any(e.is_short for e in new) and not is_freeing)
+        is_blocked = any(e.is_short for e in new) or (missing > 0 and serving == len(new) and len(active) >= most)
+        surplus = max(serving + len(old) - spec.wanted, is_blocked and not draining)
         leaving += sorted(old, key=_cheapest)[:surplus]
         missing = min(missing, max(spec.wanted + 1 - len(active), 0))
+    if len(spec.revisions) > 1:
+        missing = min(missing, max(most - len(active) - draining, 0))
     return missing, leaving
 
 

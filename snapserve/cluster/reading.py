@@ -1,14 +1,17 @@
-"""Finding a model's image in this node's store. A process of its own, so that it has the asker's Hugging Face token."""
+"""Reading a model or other files into this node's store. A process of its own, so that it has the asker's hub token."""
 
 import contextlib
 import logging
 import os
 import sys
+from pathlib import Path
 
 from snapserve import settings
 from snapserve.cluster import messages
-from snapserve.cluster.messages import Resolve, Resolved
+from snapserve.cluster.messages import Resolve, Resolved, StoredFiles, StoreFiles
 from snapserve.errors import NotFoundError, SnapserveError
+from snapserve.fleet import option_files
+from snapserve.fleet.arguments import Arguments
 from snapserve.fleet.messages import Failure
 from snapserve.memory.device import Progress, no_progress
 from snapserve.multicast import bucket, remote
@@ -51,12 +54,18 @@ def resolve(request: Resolve) -> Resolved:
         return Resolved(None)
 
 
+def answer(request: Resolve | StoreFiles) -> Resolved | StoredFiles:
+    if isinstance(request, Resolve):
+        return resolve(request)
+    return StoredFiles(option_files.store_all(Store(), Arguments(request.arguments), Path()))
+
+
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     with answers:
         try:
-            answers.write(messages.encode(resolve(messages.decode(sys.stdin.buffer.read()))))
+            answers.write(messages.encode(answer(messages.decode(sys.stdin.buffer.read()))))
         except (SnapserveError, OSError) as error:
             answers.write(messages.encode(Failure(str(error), getattr(error, "exit_code", 1))))

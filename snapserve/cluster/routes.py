@@ -7,9 +7,11 @@ import msgspec
 from snapserve.cluster.members import Member
 from snapserve.cluster.messages import Offering, Route, Spec
 from snapserve.cluster.plan import State
+from snapserve.fleet import option_files, server_options
 from snapserve.fleet.arguments import Arguments
 from snapserve.fleet.gateway import url_of
 from snapserve.fleet.messages import Lodger, ReplicaStatus, Report, Warm
+from snapserve.migration.adapters import Adapters, applied
 
 if TYPE_CHECKING:
     from snapserve.cluster.coordinator import Coordinator
@@ -17,6 +19,10 @@ if TYPE_CHECKING:
 
 def served_names(request: Warm) -> list[str]:
     return Arguments(request.arguments).values("served-model-name") or [request.name]
+
+
+def static_adapters(request: Warm) -> Adapters:
+    return option_files.static_adapters(Arguments(request.arguments), request.files)
 
 
 def _is_closed(cluster: "Coordinator", replica: str) -> bool:
@@ -27,21 +33,32 @@ def route_to(cluster: "Coordinator", member: Member, lodger: Lodger) -> Route:
     name = lodger.status.id
     running = sum(other.loads.running.get(name, 0) for other in cluster.members if other.loads)
     is_open = lodger.status.state == "serving" and not _is_closed(cluster, name)
-    return Route(name, member.state.address, lodger.key, lodger.facts, lodger.capacity, lodger.models, is_open, running)
+    address, capacity = member.state.address, lodger.capacity
+    return Route(name, address, lodger.key, lodger.facts, capacity, lodger.models, is_open, running, lodger.adapters)
+
+
+def _without_outdated_adapters(spec: Spec, found: list[Route]) -> list[Route]:
+    """Once one replica has an adapter's new contents, those that still have the old get no request for it."""
+    current = {name for name, a in spec.adapters.items() if any(r.is_open and r.adapters.get(name) == a for r in found)}
+    for route in found:
+        route.models = [n for n in route.models if n not in current or route.adapters.get(n) == spec.adapters[n]]
+    return found
 
 
 def offering(cluster: "Coordinator", spec: Spec) -> Offering:
     lodgers = [pair for pair in cluster.lodgers(spec) if pair[1].status.state in ("serving", "draining")]
     return Offering(
         name=spec.name,
-        models=served_names(spec.request),
+        models=[*served_names(spec.request), *applied(static_adapters(spec.request), spec.adapters)],
         api_keys=spec.request.api_keys,
         migrates=spec.request.migrates and all(lodger.migrates for _, lodger in lodgers),
         policy=spec.policy,
+        options=server_options.of(spec.request),
+        current=spec.current,
         keys=list(spec.revisions),
         wanted=spec.wanted,
         has_been_ready=spec.has_been_ready,
-        routes=[route_to(cluster, member, lodger) for member, lodger in lodgers],
+        routes=_without_outdated_adapters(spec, [route_to(cluster, member, lodger) for member, lodger in lodgers]),
     )
 
 

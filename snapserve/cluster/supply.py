@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 import msgspec
 
 from snapserve.cluster.members import Member, Members
-from snapserve.cluster.messages import Expect, Resolve, Resolved, Send, Sent
+from snapserve.cluster.messages import Expect, Resolve, Resolved, Send, Sent, StoredFiles, StoreFiles
 from snapserve.errors import NotFoundError, SnapserveError
-from snapserve.fleet.messages import Event, Say
+from snapserve.fleet import option_files
+from snapserve.fleet.arguments import Arguments
+from snapserve.fleet.messages import Event, Say, Warm
 from snapserve.units import count
 
 logger = logging.getLogger("snapserve")
@@ -65,6 +67,20 @@ class Supply:
                 say(Event(text))
             await holder.look(lists=True)
         return found.image or ""
+
+    async def store_files(self, request: Warm, asker: Member) -> dict[str, str]:
+        """The files that its arguments name are the asker's."""
+        if not option_files.references(Arguments(request.arguments)):
+            return {}
+        stored = await asker.ask(StoreFiles(request.arguments, request.environment, request.folder), StoredFiles)
+        await asker.look(lists=True)
+        return stored.files
+
+    async def bring_files(self, images: set[str], member: Member, say: Say) -> None:
+        if not all(map(self.holders, images)):  # An engine has just stored an adapter.
+            looks = (each.look(lists=True) for each in self._members if each.is_up)
+            await asyncio.gather(*looks, return_exceptions=True)
+        await asyncio.gather(*(self.bring(image, member, say) for image in images))
 
     async def bring(self, image: str, member: Member, say: Say, also: Iterable[Member] = ()) -> None:
         """Returns as soon as the node can open the image and its engine images, which may still be arriving."""

@@ -43,6 +43,7 @@ async def _register(cluster: Coordinator, request: Engage, member: Member, say: 
         if known is None or not cluster.supply.holders(known.image):
             resolve = Resolve(warm.model or "", warm.environment, warm.folder)
             revision.image = await cluster.supply.resolve(resolve, member, say)
+            revision.files = known.files if known else await cluster.supply.store_files(warm, member)
             known = revision
         spec = specs.setdefault(name, Spec(name, key, {}, request.on_gpus, serve=request.serve))
         spec.current, spec.revisions[key], spec.policy = key, known, warm.policy

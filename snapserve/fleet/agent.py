@@ -124,7 +124,9 @@ class Agent:
             async with attended(deployment, request.timeout, say):
                 if request.differences(deployment.request):
                     recipe, image = await self._prepare(request, besides=deployment)
-                    await rollout.roll_out(deployment, Revision(recipe, image, deployment.on_event))
+                    await rollout.roll_out(
+                        deployment, Revision(recipe, image, deployment.adapters, deployment.on_event)
+                    )
                 deployment.policy = policy
                 await deployment.set_count(request.replicas or 0)
         finally:

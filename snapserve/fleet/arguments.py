@@ -1,49 +1,65 @@
-"""vLLM's arguments: reading the user's, and adding those that make a replica fit."""
+"""Reading vLLM's arguments, and refusing those that a replica cannot have."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from snapserve.errors import InputError
-from snapserve.fleet.conditions import more_memory
-from snapserve.units import GIB, MIB, format_size
+from snapserve.fleet.vllm_options import SPELLINGS, full_name
 
-_SHORT = {"-tp": "tensor-parallel-size", "-pp": "pipeline-parallel-size", "-dp": "data-parallel-size"}
-_SHORT |= {"-pcp": "prefill-context-parallel-size", "-cc": "compilation-config", "-n": "nnodes"}
 _OF_THE_GATEWAY = "The gateway is the one address; give --host and --port to `snapserve warm`, before the `--`."
+_TLS = ("ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs", "ssl-ciphers", "enable-ssl-refresh")
+_DATA_PARALLEL = ("data-parallel-external-lb", "data-parallel-hybrid-lb", "data-parallel-multi-port-external-lb")
+_ONE_ENGINE = "A replica is one engine on one host. Use --replicas in place of data parallelism."
 _REFUSED = {
     **dict.fromkeys(("host", "port", "uds"), _OF_THE_GATEWAY),
-    **dict.fromkeys(("ssl-keyfile", "ssl-certfile"), "The gateway speaks plain HTTP; put a TLS proxy in front of it."),
+    **dict.fromkeys(_TLS, "The gateway speaks plain HTTP; put a TLS proxy in front of it."),
     **dict.fromkeys(("model", "revision"), "Give the model, as ID or ID@REVISION, to snapserve itself."),
-    **dict.fromkeys(("headless", "grpc"), "The gateway needs each replica's HTTP server."),
+    **dict.fromkeys(("headless", "grpc", "grpc-port"), "The gateway needs each replica's HTTP server."),
+    **dict.fromkeys((*_DATA_PARALLEL, "enable-elastic-ep"), _ONE_ENGINE),
+    "device-ids": "snapserve places replicas on GPUs; limit its choice with CUDA_VISIBLE_DEVICES.",
+    "checkpoint-prepare-on-startup": "A replica must serve once it has started; use --standby for idle engines.",
+    "help": "Run `vllm serve --help`.",
 }
-_ONLY_SWITCHED_ON = ("disable-log-stats", "aggregate-engine-logging")
-_CPU_MAX_LENGTH = 4096
-_CPU_SEQUENCES = 4
-_CPU_RUNTIME = GIB  # What a CPU engine's processes take beside weights and KV cache.
+_REPEATABLE = "middleware"
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    """Its full name, without the dashes before it."""
+    keys: str
+    """What follows the name in a dotted option, such as `.mode` in `-cc.mode=0`."""
+    values: tuple[str, ...]
+
+    @property
+    def words(self) -> list[str]:
+        flag = f"--{self.name}{self.keys}"
+        if len(self.values) == 1 and self.values[0].startswith("-"):
+            return [f"{flag}={self.values[0]}"]
+        return [flag, *self.values]
 
 
 class Arguments:
-    """The words after `--`, with those of a `--config` file behind them."""
+    """The words after `--`, with every option under its full name, and a `--config` file read in."""
 
     def __init__(self, words: Sequence[str], folder: Path = Path()) -> None:
-        self._folder = folder
-        self._groups: list[tuple[str, list[str]]] = []
-        for word in words:
-            if re.match(r"--?[A-Za-z]", word):
-                flag = word.partition("=")[0]
-                self._groups.append((_SHORT.get(flag, flag.lstrip("-").replace("_", "-")), [word]))
-            elif self._groups:
-                self._groups[-1][1].append(word)
-            else:
-                raise InputError(f"{word!r} is not a vLLM option. Only vLLM's options go after the `--`.")
+        given = list(_parse(words))
+        configs = [option for option in given if option.name == "config"]
+        if len(configs) > 1 or any(len(config.values) != 1 for config in configs):
+            raise InputError("vLLM's --config takes one file, and can be given once.")
+        overridden = {(option.name, option.keys) for option in given if option.name != _REPEATABLE}
+        from_file = [option for config in configs for option in _parse(_read_config(folder / config.values[0]))]
+        self.options = [option for option in from_file if (option.name, option.keys) not in overridden]
+        self.options += [option for option in given if option not in configs]
         self._values: dict[str, list[str]] = {}
-        for name, (flag, *rest) in self._groups:
-            self._values[name] = flag.split("=", 1)[1:] + rest
-        if config := self.value("config"):
-            self._values = _read_config(folder / config) | self._values
+        for option in self.options:
+            name = (option.name + option.keys).replace("_", "-")
+            earlier = self._values.get(name, []) if name == _REPEATABLE or name.endswith("+") else []
+            self._values[name] = [*earlier, *option.values]
 
     def values(self, name: str) -> list[str]:
         return self._values.get(name, [])
@@ -52,7 +68,12 @@ class Arguments:
         return next(iter(self.values(name)), None)
 
     def has(self, name: str) -> bool:
-        return any(given == name or given == f"no-{name}" or given.startswith(f"{name}.") for given in self._values)
+        """Is the option or its opposite given?"""
+        return any(option.name in (name, f"no-{name}") for option in self.options)
+
+    def is_on(self, name: str) -> bool:
+        """Is this switch given, and not its opposite after it?"""
+        return [option.name for option in self.options if option.name in (name, f"no-{name}")][-1:] == [name]
 
     def count(self, name: str) -> int:
         text = self.value(name) or "1"
@@ -68,19 +89,11 @@ class Arguments:
         return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** " kmgt".index(found[2].lower() or " "))
 
     def without(self, *names: str) -> list[str]:
-        return [word for name, group in self._groups if name not in names for word in group]
-
-    def spelt_out(self) -> list[str]:
-        """The same without a `--config` file, which other hosts may not have."""
-        if not (config := self.value("config")):
-            return self.without()
-        given = {name for name, _ in self._groups}
-        settings = {n: value for n, value in _load_config(self._folder / config).items() if n not in given}
-        return words_for(settings) + self.without("config")
+        return [word for option in self.options if option.name not in names for word in option.words]
 
     def meaning(self, *ignored: str) -> dict[str, list[str]]:
         """Each option's values, however it was spelt or given."""
-        return {name: values for name, values in self._values.items() if name not in (*ignored, "config")}
+        return {name: values for name, values in self._values.items() if name not in ignored}
 
     @property
     def ranks(self) -> int:
@@ -95,85 +108,77 @@ class Arguments:
 
     def check(self) -> None:
         for name, advice in _REFUSED.items():
-            if name in self._values:
+            if self.is_on(name):
                 raise InputError(f"vLLM's --{name} cannot be used here. {advice}")
         if self.value("load-format") not in (None, "snapserve"):
             raise InputError("vLLM's --load-format cannot be changed here, because replicas load from the image.")
         if self.count("data-parallel-size") > 1 or self.count("nnodes") > 1:
-            raise InputError("A replica is one engine on one host. Use --replicas in place of data parallelism.")
+            raise InputError(_ONE_ENGINE)
+        if self.has("tokenizer-revision") and not self.has("tokenizer"):
+            raise InputError("The tokenizer comes from the model's image. With --tokenizer-revision, give --tokenizer.")
 
 
-def _load_config(path: Path) -> dict[str, Any]:
+def _parse(words: Sequence[str]) -> Iterator[Option]:
+    groups: list[list[str]] = []
+    for word in words:
+        if re.match(r"--?[A-Za-z][^\s=]*(=|$)", word):
+            groups.append([word])
+        elif groups:
+            groups[-1].append(word)
+        else:
+            raise InputError(f"{word!r} is not a vLLM option. Only vLLM's options go after the `--`.")
+    return (_option(flag, values) for flag, *values in groups)
+
+
+def _option(word: str, values: list[str]) -> Option:
+    if word.startswith("-O"):
+        word = f"--optimization-level={word[2:].removeprefix('=')}" if word != "-O" else "--optimization-level"
+    flag, *attached = word.split("=", 1)
+    flag, dot, keys = flag.partition(".")
+    flag = flag.replace("_", "-")
+    if name := full_name(flag):
+        return Option(name, dot + keys, (*attached, *values))
+    if flag[:2] in SPELLINGS:  # A letter with its value, as in `-qfp8`.
+        return Option(SPELLINGS[flag[:2]], "", (word[2:], *values))
+    # A plugin may have added it. Otherwise vLLM refuses it.
+    return Option(flag.lstrip("-"), dot + keys, (*attached, *values))
+
+
+def _read_config(path: Path) -> list[str]:
     import yaml
 
     try:
         settings = yaml.safe_load(path.read_bytes()) or {}
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"vLLM's --config file {path} cannot be read: {error}") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"vLLM's --config file {path} must map option names to values.")
-    return {str(name).replace("_", "-"): value for name, value in settings.items() if value is not None}
-
-
-def _read_config(path: Path) -> dict[str, list[str]]:
-    settings = _load_config(path)
-    return {name: list(map(str, value if isinstance(value, list) else [value])) for name, value in settings.items()}
+    if not isinstance(settings, dict) or "config" in settings:
+        raise InputError(f"vLLM's --config file {path} must map option names to values, and name no other --config.")
+    return words_for({str(name): value for name, value in settings.items()})
 
 
 def words_for(settings: Mapping[str, Any]) -> list[str]:
-    """vLLM's options for settings as its Python classes take them."""
+    """vLLM's options for settings as its Python classes, or a config file, give them."""
 
     def text(value: object) -> str:
-        return json.dumps(value) if isinstance(value, dict | list) else str(value)
+        return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
 
     words = []
-    for name, value in ((name.replace("_", "-"), value) for name, value in settings.items() if value is not None):
-        if isinstance(value, bool):
-            words += [f"--{name}"] if value else [f"--no-{name}"] * (name not in _ONLY_SWITCHED_ON)
+    for key, value in settings.items():
+        name, dot, keys = key.partition(".")
+        name = name.replace("_", "-")
+        flag = f"--{name}{dot}{keys}"
+        if isinstance(value, bool) and not dot:
+            if value:
+                words.append(flag)
+            elif f"--no-{name}" in SPELLINGS:
+                words.append(f"--no-{name}")
         elif isinstance(value, list | tuple):
-            words += [f"--{name}", *map(text, value)] if value else []
-        else:
-            words.append(f"--{name}={text(value)}")
+            words += [flag, *map(text, value)] if value else []
+        elif value is not None:
+            words.append(f"{flag}={json.dumps(value) if isinstance(value, bool) else text(value)}")
     return words
 
 
 def with_defaults(given: Arguments, defaults: Mapping[str, object]) -> list[str]:
     """Words for the defaults that the user has not set."""
-    return [
-        f"--{name}" if value is True else f"--{name}={value}" for name, value in defaults.items() if not given.has(name)
-    ]
-
-
-def fit_cpu(
-    given: Arguments, config: Mapping[str, Any], elements: int, memory: int, replicas: int
-) -> dict[str, object]:
-    """Settings with which `replicas` engines fit a host that has `memory` bytes free. `elements` counts the weights."""
-    config = config.get("text_config") or config
-
-    def number(*names: str, otherwise: int) -> int:
-        return next((config[name] for name in names if isinstance(config.get(name), int)), otherwise)
-
-    # float32 is the one type that every CPU computes quickly.
-    dtype = given.value("dtype") or ("float32" if 8 * elements < memory else "bfloat16")
-    width = 4 if dtype in ("float32", "float") else 2
-    longest = min(number("max_position_embeddings", "n_positions", otherwise=2048), _CPU_MAX_LENGTH)
-    heads = number("num_attention_heads", "n_head", "n_heads", otherwise=32)
-    head_size = number("head_dim", otherwise=number("hidden_size", "n_embd", "dim", otherwise=4096) // heads)
-    layers = number("num_hidden_layers", "n_layer", "n_layers", otherwise=32)
-    token = 2 * layers * number("num_key_value_heads", "n_kv_heads", otherwise=heads) * head_size * width
-    least = max(token * ((given.size("max-model-len") or longest) + 128), 16 * MIB)
-    engines = max(replicas, 1) * given.ranks
-    room = (memory - width * elements) // engines - _CPU_RUNTIME
-    if room < (given.size("kv-cache-memory-bytes") or least):
-        raise InputError(
-            f"This host has {format_size(memory)} free, too little for {format_size(width * elements)} of weights and "
-            f"{engines} engines. {more_memory()} A lower --max-model-len, after the `--`, takes less too."
-        )
-    return {
-        "dtype": dtype,
-        "enforce-eager": True,
-        "max-model-len": longest,
-        "block-size": 32,
-        "kv-cache-memory-bytes": max(least, min(_CPU_SEQUENCES * least, room // 2)),
-        "distributed-executor-backend": "uni" if given.ranks == 1 else "mp",
-    }
+    return words_for({name: value for name, value in defaults.items() if not given.has(name)})

@@ -28,8 +28,8 @@ def distance(route: str, values: Sequence[float], expected: Sequence[float]) -> 
 class Prober:
     """Asks one replica, before it takes traffic."""
 
-    def __init__(self, session: aiohttp.ClientSession, headers: dict[str, str]) -> None:
-        self._session, self._headers = session, headers
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
 
     async def record(self, dtype: str, vocabulary: int, max_length: int) -> Canary:
         """Record the canary, and measure how far it moves with the batch that it runs in."""
@@ -62,7 +62,7 @@ class Prober:
         body: dict[str, Any] = {"input": prompts}
         if route == _COMPLETIONS:
             body = {"prompt": prompts, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        async with self._session.post(route, json=body, headers=self._headers) as response:
+        async with self._session.post(route, json=body) as response:
             if response.status != 200:
                 raise _Refused(f"{route} answered {response.status}: {(await response.text())[:300]}")
             answer = await response.json()

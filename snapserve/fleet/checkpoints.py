@@ -6,10 +6,12 @@ import time
 from typing import TYPE_CHECKING
 
 from snapserve.errors import InputError, SnapserveError, error_for
+from snapserve.fleet import old_checkpoints
 from snapserve.fleet.courier import check_same, most_blocks
 from snapserve.fleet.messages import Checkpointed, Restored
 from snapserve.fleet.port import InTurn, LocalPort, hold
 from snapserve.migration import messages
+from snapserve.migration.adapters import images_of
 from snapserve.migration.checkpoint import Checkpoint, Rank, Record, Writer
 from snapserve.migration.messages import BLOCKS, Keys
 from snapserve.migration.ranks import Ranks
@@ -29,9 +31,14 @@ async def write(replica: "Replica", name: str) -> Checkpointed:
             if engine.obstacle:
                 raise InputError(engine.obstacle)
             record = Record(
-                *(request.name, revision.source.id, request.arguments, request.folder, request.share_gpu),
+                deployment=request.name,
+                source=revision.source.id,
+                arguments=request.arguments,
+                folder=request.folder,
+                share_gpu=request.share_gpu,
                 needs_key=bool(request.api_keys),
-                adapters=revision.loads_of(replica.models),
+                files=request.files,
+                loaded_adapters=revision.adapters.changes,
                 facts=revision.recipe.facts_of_blocks | engine.facts,
                 ranks=[Rank() for _ in engine.block_sizes],
             )
@@ -52,7 +59,8 @@ async def write(replica: "Replica", name: str) -> Checkpointed:
             if (await port.describe()).facts != engine.facts:
                 raise SnapserveError("its weights or adapters changed meanwhile")
         bases = [revision.source.id, *sorted({weights.image.id for weights in revision.weights.values()})]
-        stored = await in_turn(writer.commit, bases)
+        files = sorted({*request.files.values(), *images_of(record.loaded_adapters)}.difference(bases))
+        stored = await in_turn(writer.commit, bases + files)
     return Checkpointed(
         *(stored.id, name, replica.id, bases[-1], len(record.keys), stored.size, stored.bytes_added),
         changed_weights=sorted({tensor for rank in record.ranks for tensor, _, _ in rank.changes}),
@@ -79,7 +87,8 @@ async def fill(replica: "Replica", image: str) -> Restored:
     try:
         async with replica.visit(BLOCKS) as port:
             engine = await port.describe()
-            check_same(record.facts, replica.revision.recipe.facts_of_blocks | engine.facts)
+            facts = old_checkpoints.facts(record, replica.revision.recipe.request.files)
+            check_same(facts, replica.revision.recipe.facts_of_blocks | engine.facts)
             hottest = list(range(len(record.keys)))[::-1]
             for at in range(0, len(hottest), most := most_blocks(engine)):
                 numbers = hottest[at : at + most]

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from snapserve.errors import SnapserveError
 from snapserve.fleet import moves, refuge, standby
+from snapserve.fleet.adapters import RuntimeAdapters
 from snapserve.fleet.away import Away
 from snapserve.fleet.demand import Demand
 from snapserve.fleet.growth import Growth
@@ -17,10 +18,13 @@ from snapserve.fleet.line import Line
 from snapserve.fleet.messages import KEPT, Event, Warm
 from snapserve.fleet.places import Place, Suits
 from snapserve.fleet.recipe import Recipe
-from snapserve.fleet.replica import DRAIN_SECONDS, Errand, Replica
+from snapserve.fleet.replica import DRAIN_SECONDS, Errand, Replica, restart_delay
 from snapserve.fleet.revision import Revision
 from snapserve.fleet.roster import Roster, Wish
+from snapserve.fleet.server_options import ServerOptions
 from snapserve.fleet.stream import Stream
+from snapserve.fleet.suspects import Suspects
+from snapserve.migration.adapters import AdapterChanges, combined
 from snapserve.snapshot.image import Image
 
 logger = logging.getLogger("snapserve")
@@ -33,7 +37,8 @@ class Deployment:
     def __init__(self, recipe: Recipe, source: Image, roster: Roster) -> None:
         """It takes over the lease on `source`."""
         self.name, self.policy, self.roster = recipe.request.name, recipe.request.policy, roster
-        self.revision = Revision(recipe, source, self.on_event)
+        self.adapters, self.adapter_lock = RuntimeAdapters(source.store), asyncio.Lock()
+        self.revision = Revision(recipe, source, self.adapters, self.on_event)
         self.wanted = 0
         self.line = Line(self)
         self.listeners: list[Callable[[Event], None]] = []
@@ -45,8 +50,7 @@ class Deployment:
         """A replica that was migrated stands by, until the operator sets a count."""
         self.away, self.streams = Away(), set[Stream]()
         self._members: list[Replica] = []
-        self._models_seen: set[str] = set()
-        """So that a request for a LoRA adapter wakes a replica too."""
+        self._failures_to_follow = 0
         self._asked = 0
         self._demand, self._load_changed = Demand(), asyncio.Event()
         self._turn = asyncio.Lock()
@@ -73,7 +77,7 @@ class Deployment:
     @property
     def places(self) -> Sequence[Place]:
         """Where new requests go."""
-        return self.serving or [r for r in self.away.offered if self.away.peers and r.revision is self.revision]
+        return self.serving or [r for r in self.away.reachable if self.away.peers and r.revision is self.revision]
 
     @property
     def has_standby(self) -> bool:
@@ -81,7 +85,17 @@ class Deployment:
 
     @property
     def models(self) -> set[str]:
-        return set(self.revision.recipe.served_names).union(self._models_seen, *(r.models for r in self.serving))
+        return set(self.revision.recipe.served_names).union(
+            self.revision.all_adapters, *(r.models for r in self.serving)
+        )
+
+    @property
+    def options(self) -> ServerOptions:
+        return self.revision.recipe.server_options
+
+    @property
+    def suspects(self) -> Suspects:
+        return self.revision.suspects
 
     @property
     def follows_load(self) -> bool:
@@ -136,7 +150,12 @@ class Deployment:
         return Wish(self.revision, 0 if self.is_changing else least, most, self.policy.standby_depth or KEPT)
 
     async def take(self, suits: Suits) -> Place | None:
-        return await self.line.take(suits)
+        place = await self.line.take(suits)
+        if place is None and self.away.peers and not self.serving:
+            # The replicas that other hosts offered have gone, and they may have others by now.
+            await self.away.seek_again(self.away.peers, self.revision)
+            return await self.line.take(suits)
+        return place
 
     async def refuge(self, revision: object, suits: Suits, since: float) -> Place | None:
         return await refuge.find(self, revision, suits, since)
@@ -144,10 +163,20 @@ class Deployment:
     def give_back(self, place: Place) -> None:
         self.line.give_back(place)
 
-    def note_adapter(self, route: str, body: bytes, done: Sequence[Place]) -> None:
-        engines = [replica.engine for replica in self._members if replica.engine and replica in done]
-        for adapters in (self.revision.adapters, *(engine.adapters for engine in engines)):
-            adapters.append((route, body))
+    async def change_adapters(self, changes: AdapterChanges) -> None:
+        """If no replica can make the changes, they are dropped, or none could ever start again."""
+        before = self.adapters.changes
+        errors = await self.set_adapters(combined(before, changes, self.revision.recipe.static_adapters))
+        if errors and all(errors):
+            self.adapters.set(before)
+            raise SnapserveError(str(errors[0]))
+
+    async def set_adapters(self, changes: AdapterChanges) -> list[SnapserveError | None]:
+        """Returns how it went on each replica that serves."""
+        self.adapters.set(changes)
+        errors = await asyncio.gather(*(r.follow_adapters() for r in self._members if r.state == "serving"))
+        self.line.advance()
+        return errors
 
     def on_event(self, event: Event) -> None:
         logger.info("%s%s", f"{event.replica}: " if event.replica else "", event.text)
@@ -157,9 +186,7 @@ class Deployment:
     def on_change(self) -> None:
         # One that stands by belongs to the pool, and may wake for another deployment.
         self._members = self.replicas
-        if serving := self.serving:
-            self._models_seen = set().union(*(replica.models for replica in serving))
-        elif self._dead():
+        if self._dead():
             self._load_changed.set()
         self.line.advance()
 
@@ -256,9 +283,15 @@ class Deployment:
             finally:
                 self._demand.restart(time.monotonic(), len(self.active))
 
+    async def drop_failed(self) -> None:
+        """Stop the replicas that wait for their next try. The caller has the turn, and starts others at once."""
+        failed = [replica for replica in self._members if replica.state == "failed"]
+        await asyncio.gather(*(replica.stop(0) for replica in failed))
+        self._members = [replica for replica in self._members if replica not in failed]
+
     async def resize(self, wanted: int, standbys: int = 0, waits: bool = True) -> None:
         """The caller has the turn."""
-        self._members = [replica for replica in self._members if replica.state != "failed"]
+        await self.drop_failed()
         self.wanted = wanted
         try:
             dearest_first = sorted(self.active, key=lambda r: (r.state != "serving", -r.running))
@@ -281,6 +314,7 @@ class Deployment:
             now = time.monotonic()
             self.on_load()
             self._load_changed.clear()
+            await self.away.forget_dead()
             if (dead := self._dead()) and self.has_standby and not self.is_changing:
                 await self._replace(dead)
             if self.is_changing or not self.follows_load:
@@ -304,7 +338,7 @@ class Deployment:
                     await self.growth(self.revision).run(1)
                 except SnapserveError as error:
                     self.revision.say(f"{error}\nStarting {dead.id} again.")
-                    self.join(await self.roster.start(self.revision, Errand(), dead.id, is_new=False))
+                    self.join(await self.roster.start(self.revision, Errand(is_restart=True), dead.id, is_new=False))
             except Exception as error:
                 self.revision.say(f"{dead.id} cannot be replaced: {error}")
                 self.wanted = len(self.active)
@@ -315,19 +349,23 @@ class Deployment:
                 async with self.turn():
                     # One more at least, if there is no room for all.
                     await self.resize(min(wanted, len(self.active) + 1) if last_try else wanted, waits=False)
+                    self._failures_to_follow = 0
                     return
             except Exception as error:
                 self.revision.say(f"{self.name} cannot follow its load: {error}")
         if not self.active:
             self.line.turn_away()
-        await asyncio.sleep(_RETRY_SECONDS)
+        self._failures_to_follow += 1
+        await asyncio.sleep(_RETRY_SECONDS + restart_delay(self._failures_to_follow))
 
     async def stop(self) -> None:
         self.is_stopping = True
         self.line.turn_away()
         for task in (changes := {self._following, *self._changes}):
             task.cancel()
-        finishing = self.finish_streams(DRAIN_SECONDS)
-        await asyncio.gather(asyncio.wait(changes), *(replica.stop() for replica in self.replicas), finishing)
+        grace = max(DRAIN_SECONDS, self.options.shutdown_seconds)
+        stopping = [replica.stop(grace) for replica in self.replicas]
+        await asyncio.gather(asyncio.wait(changes), *stopping, self.finish_streams(grace))
         await asyncio.gather(*(replica.stop() for replica in self.replicas), self.away.close())
+        self.adapters.close()
         self.stopped.set()

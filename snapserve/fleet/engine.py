@@ -7,18 +7,21 @@ import os
 import secrets
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 import aiohttp
 import msgspec
+import psutil
 
+from snapserve import metrics
 from snapserve.errors import DamagedError, SnapserveError
-from snapserve.fleet import channel, messages
+from snapserve.fleet import channel, hangs, messages
 from snapserve.fleet.ledger import Placement
 from snapserve.fleet.parents import Parents
 from snapserve.fleet.process import EngineProcess
 from snapserve.fleet.revision import Revision
+from snapserve.migration.adapters import AdapterChanges
 from snapserve.snapshot.image import Image
 
 _POLL_SECONDS = 0.05
@@ -43,13 +46,17 @@ class Engine:
         self._replica, self.family = replica, revision.recipe.family
         self.first_name = revision.recipe.served_names[0]
         """The name that its metrics carry for as long as it runs."""
-        self.adapters: list[tuple[str, bytes]] = []
+        self.clients = _clients_of(revision)
+        self.adapters: AdapterChanges = {}
+        """What it has loaded and unloaded since it started."""
+        self._fault: SnapserveError | None = None
         self.session: aiohttp.ClientSession | None = None
         self.process: EngineProcess | None = None
         self._forking: asyncio.Future[EngineProcess] | None = None
         self._secret = secrets.token_hex(16)
-        # A standby may outlive the deployment whose view it was started on.
-        self._view = Image(revision.source.store, revision.source.id)
+        # A standby may outlive the deployment whose view and files it was started on.
+        images = [revision.source.id, *revision.recipe.request.files.values()]
+        self._images = [Image(revision.source.store, image) for image in images]
 
     async def start(self, revision: Revision, placement: Placement | None, parents: Parents) -> None:
         recipe, request = revision.recipe, revision.recipe.request
@@ -89,7 +96,8 @@ class Engine:
         if self.session:
             await self.session.close()
         self._forking = self.process = None
-        self._view.close()
+        for image in self._images:
+            image.close()
 
     def failure(self, what: str) -> SnapserveError:
         errors = self.process.last_errors() if self.process else ""
@@ -98,6 +106,8 @@ class Engine:
 
     async def pause(self) -> None:
         """Wait a moment. Raises if the process has ended."""
+        if self._fault:
+            raise self._fault
         if self.process and (reason := self.process.exit_reason()):
             raise self.failure(reason)
         await asyncio.sleep(_POLL_SECONDS)
@@ -109,28 +119,65 @@ class Engine:
                     return response.status
         return None
 
-    async def watch(self) -> None:
-        """Raises when the engine has died or hangs."""
-        answered = time.monotonic()
-        while True:
-            for _ in range(round(_HEALTH_SECONDS / _POLL_SECONDS)):
-                await self.pause()
-            status = await self.health(_HEALTH_SECONDS)
-            if status == 200:
-                answered = time.monotonic()
-            elif status is not None:
-                raise self.failure("lost its engine")
-            elif time.monotonic() - answered > _SILENCE_SECONDS:
-                raise self.failure(f"has not answered for {_SILENCE_SECONDS} s")
+    def condemn(self, fault: SnapserveError) -> None:
+        """Have `watch` raise this, so that the replica starts again."""
+        self._fault = fault
 
-    async def order(self, order: messages.Control) -> None:
-        await self._post(messages.CONTROL_ROUTE, msgspec.json.encode(order))
+    async def watch(self, step_seconds: float, gpus: Sequence[str]) -> None:
+        """Raises when the engine has died or hangs."""
+        answered, ping, stall = time.monotonic(), asyncio.create_task(self._ping()), hangs.Stall(step_seconds)
+        try:
+            while True:
+                for _ in range(round(_HEALTH_SECONDS / _POLL_SECONDS)):
+                    await self.pause()
+                status = await self.health(_HEALTH_SECONDS)
+                if status is None:
+                    if time.monotonic() - answered > _SILENCE_SECONDS:
+                        raise self.failure(f"has not answered for {_SILENCE_SECONDS} s")
+                    continue
+                if status != 200:
+                    raise self.failure("lost its engine")
+                answered = time.monotonic()
+                if ping.done():
+                    ping, stall = asyncio.create_task(self._ping()), hangs.Stall(step_seconds)
+                else:
+                    await self._check_stall(stall, gpus)
+        finally:
+            ping.cancel()
+
+    async def _ping(self) -> None:
+        with contextlib.suppress(SnapserveError):  # A death is found by other means.
+            await self.order(messages.Ping(), seconds=None)
+
+    async def _check_stall(self, stall: hangs.Stall, gpus: Sequence[str]) -> None:
+        assert self.process is not None
+        core = await asyncio.to_thread(self.process.behind_api_server)
+        if how := stall.observe(await asyncio.to_thread(hangs.sample, core, gpus)):
+            metrics.FAILURES.add(1, "hang")
+            # The API server lives on for a moment, and tells the gateways that this is a crash.
+            for process in core:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            raise SnapserveError(f"Replica {self._replica} hangs: {how}. See `snapserve logs {self._replica}`.")
+
+    async def order(self, order: messages.Control, seconds: float | None = _ORDER_SECONDS) -> None:
+        await self._post(messages.CONTROL_ROUTE, msgspec.json.encode(order), seconds)
+
+    async def attach(self, images: dict[str, str], revision: Revision) -> None:
+        """Map these weights, and serve that revision's deployment."""
+        before, self.clients = self.clients, _clients_of(revision)
+        await self.order(messages.Attach(images, revision.recipe.served_names, before != self.clients))
+
+    async def load_adapters(self, revision: Revision) -> None:
+        if (changes := revision.adapters.changes) != self.adapters:
+            await self.order(messages.SetAdapters(revision.all_adapters), revision.recipe.request.timeout)
+            self.adapters = changes
 
     async def ask(self, order: bytes) -> bytes:
         """One of a migration's orders."""
-        return await self._post(messages.MIGRATION_ROUTE, order)
+        return await self._post(messages.MIGRATION_ROUTE, order, _ORDER_SECONDS)
 
-    async def _post(self, route: str, body: bytes) -> bytes:
+    async def _post(self, route: str, body: bytes, seconds: float | None) -> bytes:
         if self.session is None or self.session.closed:
             raise SnapserveError("its process has ended")
         try:
@@ -138,7 +185,7 @@ class Engine:
                 route,
                 data=io.BytesIO(body),
                 headers={messages.SECRET_HEADER: self._secret},
-                timeout=aiohttp.ClientTimeout(_ORDER_SECONDS),
+                timeout=aiohttp.ClientTimeout(seconds),
             ) as response:
                 if not response.ok:
                     raise SnapserveError((await response.text()).rstrip("."))
@@ -147,17 +194,14 @@ class Engine:
             reason = self.process and self.process.exit_reason()
             raise SnapserveError(f"its process {reason or 'does not answer'}") from None
 
-    async def catch_up_on_adapters(self, revision: Revision) -> None:
-        assert self.session is not None
-        while len(self.adapters) < len(revision.adapters):
-            route, body = revision.adapters[len(self.adapters)]
-            headers = revision.headers | {"Content-Type": "application/json"}
-            (await self.session.post(route, data=body, headers=headers)).release()
-            self.adapters.append((route, body))
+
+def _clients_of(revision: Revision) -> object:
+    """Equal for revisions that the same clients ask by the same names."""
+    return revision.recipe.request.name, revision.recipe.served_names, revision.recipe.request.api_keys
 
 
-async def list_models(session: aiohttp.ClientSession, headers: Mapping[str, str]) -> set[str]:
+async def list_models(session: aiohttp.ClientSession) -> set[str]:
     """The names that an engine answers to, which include its LoRA adapters."""
-    async with session.get("/v1/models", headers=headers) as response:
+    async with session.get("/v1/models") as response:
         response.raise_for_status()
         return {model["id"] for model in (await response.json())["data"]}

@@ -1,37 +1,44 @@
 """The gateway: one OpenAI-compatible address for every deployment."""
 
 import asyncio
-import contextlib
-import json
 import os
+import socket
 from collections.abc import Callable, Sequence
 
-import aiohttp
+import msgspec
 from aiohttp import web
-from multidict import CIMultiDict
 
-from snapserve import metrics, settings
 from snapserve.errors import InputError
-from snapserve.fleet import conditions, exposition, line, naming, relay, routing
-from snapserve.fleet.messages import LOAD_ADAPTER, UNLOAD_ADAPTER
+from snapserve.fleet import (
+    adapter_routes,
+    bodies,
+    conditions,
+    cors,
+    forwarding,
+    line,
+    listings,
+    naming,
+    refusals,
+    routing,
+)
+from snapserve.fleet.call import Call
 from snapserve.fleet.places import Place, Service
-from snapserve.fleet.stream import Stream
+from snapserve.fleet.refusals import Refusal
+from snapserve.fleet.server_options import ServerOptions
 from snapserve.memory import limits
-from snapserve.migration.messages import Body, Head
-from snapserve.units import MIB
+from snapserve.units import KIB
 
-_LARGEST_BODY = 256 * MIB
-_ADAPTER_ROUTES = (LOAD_ADAPTER, UNLOAD_ADAPTER)
-_FOR_EVERY_REPLICA = (*_ADAPTER_ROUTES, "/reset_prefix_cache", "/start_profile", "/stop_profile")
-_WITHOUT_KEY = ("/version", "/ping", "/docs", "/openapi.json")
-
-
-class _Refusal(Exception):
-    def __init__(self, status: int, kind: str, message: str) -> None:
-        error = {"message": message, "type": kind, "param": None, "code": status}
-        self.response = web.json_response(
-            {"error": error}, status=status, headers={"Retry-After": "5"} if status in (429, 503) else {}
-        )
+UNREAD_SECONDS = 30
+"""A client that takes no bytes for so long loses its connection."""
+_LONGEST_HEADER, _MOST_HEADERS = 64 * KIB, 256
+_FOR_EVERY_REPLICA = (
+    *("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache", "/start_profile", "/stop_profile"),
+    *("/pause", "/resume", "/abort_requests", "/inference/v1/abort_requests", "/collective_rpc"),
+    *("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine", "/start_weight_update"),
+    *("/start_draft_weight_update", "/update_weights", "/finish_weight_update", "/update_weight_version"),
+)
+_WITHOUT_KEY = ("/version", "/ping", "/health_generate", "/docs", "/redoc", "/openapi.json")
+_DOCS_FILES = ("/static/swagger-ui.css", "/static/swagger-ui-bundle.js")
 
 
 def url_of(host: str, port: int) -> str:
@@ -45,6 +52,8 @@ class Gateway:
         self._runner: web.AppRunner | None = None
         self.address: tuple[str, int] | None = None
         self.is_draining, self.requests = False, 0
+        self._bodies = bodies.Bodies()
+        self._scrape: asyncio.Task[str] | None = None
 
     @property
     def url(self) -> str | None:
@@ -55,9 +64,18 @@ class Gateway:
             naming.check_address(self.address, host, port)
             return
         host, port = host or "127.0.0.1", 8000 if port is None else port
-        app = web.Application(client_max_size=_LARGEST_BODY)
+        app = web.Application(client_max_size=bodies.LARGEST_BODY)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+        runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=1,
+            auto_decompress=False,  # Or a body would be inflated before its sender's key is checked.
+            max_line_size=_LONGEST_HEADER,
+            max_field_size=_LONGEST_HEADER,
+            max_headers=_MOST_HEADERS,
+        )
         await runner.setup()
         try:
             await web.TCPSite(runner, host, port, backlog=2048).start()
@@ -82,31 +100,68 @@ class Gateway:
             await runner.cleanup()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        deployments, origin = self._deployments(), request.headers.get("Origin")
+        route = routing.route_of(request.path, (each.options.root_path for each in deployments))
+        options = [each.options for each in _for_origin(deployments, origin)] or [ServerOptions()]
+        call = Call(request, route, options[0])
+        _bound_unread_time(request)
         self.requests += 1
         try:
-            if request.path in ("/health", "/ready") or (request.path == "/ping" and not self._serving()):
-                return self._readiness(request)
-            if request.path == "/metrics":
-                return await self._metrics()
-            self._check_room()
-            allowed = self._allowed(request)
-            if request.path == "/v1/models" and request.method == "GET":
-                return await self._models(allowed)
-            body = await request.read()
-            model, continues = routing.read_body(body, request.content_type)
-            model = model or request.query.get("model")
-            chosen = self._choose(request, allowed, model)
-            if request.path in _FOR_EVERY_REPLICA and request.method == "POST":
-                return await self._ask_all(request, body, chosen[0])
-            stored = continues or request.path.startswith("/v1/responses/")
-            is_work = request.method == "POST" or "Upgrade" in request.headers
-            if len(chosen) != 1 or not is_work or request.path == "/ping":
-                return await self._ask_any(request, body, chosen, stored)
-            return await self._ask_in_turn(request, body, chosen[0], model, stored)
-        except _Refusal as refusal:
-            return refusal.response
+            response = await self._answer(call)
+        except Refusal as refusal:
+            response = refusal.response
         finally:
             self.requests -= 1
+        if not response.prepared:
+            call.add_own_headers(response)
+        return response
+
+    async def _answer(self, call: Call) -> web.StreamResponse:
+        """A body is read only once the key has been checked."""
+        request, route, deployments = call.request, call.route, self._deployments()
+        if cors.is_preflight(request):
+            return cors.preflight(call.options, request.headers)
+        if route in ("/health", "/ready") or (route == "/ping" and not self._serving()):
+            return self._readiness(call)
+        if route == "/metrics":
+            return await self._metrics(call)
+        self._check_room()
+        authorization = request.headers.get("Authorization", "")
+        allowed = [deployment for deployment in deployments if routing.opens(deployment.api_keys, authorization)]
+        if request.method == "OPTIONS" or route in (*_WITHOUT_KEY, *_DOCS_FILES):
+            return await forwarding.ask_any(call, deployments, stored=False, has_key=allowed == list(deployments))
+        if deployments and not allowed:
+            raise refusals.unauthorized()
+        if route == "/v1/models" and request.method == "GET":
+            return web.json_response(await listings.models(_for_origin(allowed, request.headers.get("Origin"))))
+        async with self._bodies.read(request) as call.body:
+            try:
+                return await self._forward(call, allowed)
+            except line.Full as full:
+                raise Refusal(429, f"{full} requests for this model are already waiting. Try again later.") from None
+
+    async def _forward(self, call: Call, allowed: Sequence[Service]) -> web.StreamResponse:
+        request, route = call.request, call.route
+        if request.content_type == "multipart/form-data":
+            fields = routing.Fields(model=await bodies.model_of_form(request, call.body))
+        else:
+            fields = routing.read_fields(call.body)
+        fields.model = fields.model or request.query.get("model")
+        chosen = await self._choose(call, allowed, fields.model)
+        stored = fields.previous_response_id is not None or route.startswith("/v1/responses/")
+        if len(chosen) != 1:
+            return await forwarding.ask_any(call, chosen, stored, has_key=True)
+        deployment = chosen[0]
+        call.options = deployment.options
+        if adapter_routes.is_change(call):
+            return await adapter_routes.change(call, deployment)
+        if route in _FOR_EVERY_REPLICA and request.method == "POST":
+            return await forwarding.ask_all(call, deployment)
+        if request.method != "POST" and request.headers.get("Upgrade", "").lower() != "websocket":
+            return await forwarding.ask_any(call, chosen, stored, has_key=True)
+        if fields.model not in deployment.models:
+            fields = msgspec.structs.replace(fields, model=None)
+        return await forwarding.ask_in_turn(call, deployment, fields, stored)
 
     def _check_room(self) -> None:
         """Out of descriptors, the agent could no longer check or start its replicas."""
@@ -114,170 +169,55 @@ class Gateway:
         needed = clients + (conditions.FILES_FOR_A_REQUEST - 1) * self.requests + conditions.FILES_KEPT_BACK
         if needed > (most := limits.open_files()):
             message = f"The gateway is at its limit of {most} open files. Try again, or raise its `ulimit -Hn`."
-            (refusal := _Refusal(503, "ServiceUnavailableError", message)).response.force_close()
-            raise refusal
+            raise Refusal(503, message, closes=True)
 
     def _serving(self) -> list[Place]:
         return [replica for deployment in self._deployments() for replica in deployment.serving]
 
-    def _readiness(self, request: web.Request) -> web.Response:
+    def _readiness(self, call: Call) -> web.Response:
         """/health: the gateway is alive. /ready: every deployment that should answer has a replica, or wakes one."""
-        model = request.query.get("model")
+        model = call.request.query.get("model")
         asked = [d for d in self._deployments() if (model in d.models if model else d.should_answer)]
         is_ready = bool(asked) and all(deployment.is_ready for deployment in asked) and not self.is_draining
-        return web.Response(status=200 if is_ready or request.path == "/health" else 503)
+        return web.Response(status=200 if is_ready or call.route == "/health" else 503)
 
-    def _allowed(self, request: web.Request) -> Sequence[Service]:
-        deployments = self._deployments()
-        if request.method == "OPTIONS" or request.path in _WITHOUT_KEY:
-            return deployments
-        authorization = request.headers.get("Authorization", "")
-        allowed = [deployment for deployment in deployments if routing.opens(deployment.api_keys, authorization)]
-        if deployments and not allowed:
-            raise _unauthorized()
-        return allowed
+    async def _metrics(self, call: Call) -> web.Response:
+        """Scrapes that overlap share one page, because anyone may ask and it takes a thread to make."""
+        if self._scrape is None or self._scrape.done():
+            self._scrape = asyncio.create_task(listings.metrics(self._serving()))
+        origin = call.request.headers.get("Origin")
+        # The page is about all deployments, so a browser may read it only if they all allow that.
+        refusing = (each.options for each in self._deployments() if not cors.allows(each.options, origin))
+        call.options = next(refusing, call.options)
+        return web.Response(text=await asyncio.shield(self._scrape))
 
-    def _choose(self, request: web.Request, allowed: Sequence[Service], model: str | None) -> Sequence[Service]:
-        served = ", ".join(sorted(name for deployment in allowed for name in deployment.models))
+    async def _choose(self, call: Call, allowed: Sequence[Service], model: str | None) -> Sequence[Service]:
+        def served() -> str:
+            visible = _for_origin(allowed, call.request.headers.get("Origin"))
+            return ", ".join(sorted(name for deployment in visible for name in deployment.models))
+
         if model is None:
-            stored = request.path.startswith("/v1/responses/")
-            if len(allowed) > 1 and request.method == "POST" and not stored and request.path not in _WITHOUT_KEY:
-                raise _Refusal(400, "BadRequestError", f"Say which model is meant, in `model`: one of {served}.")
+            is_change = call.request.method in ("POST", "DELETE") and not call.route.startswith("/v1/responses/")
+            if len(allowed) > 1 and is_change:
+                raise Refusal(400, f"Say which model is meant, in `model`: one of {served()}.", "model")
             return allowed
         if chosen := [deployment for deployment in allowed if model in deployment.models]:
             return chosen[:1]
         if any(model in deployment.models for deployment in self._deployments()):
-            raise _unauthorized()
-        raise _Refusal(404, "NotFoundError", f"The model `{model}` does not exist. Served here: {served}.")
-
-    async def _ask_in_turn(
-        self, request: web.Request, body: bytes, deployment: Service, model: str | None, stored: bool
-    ) -> web.StreamResponse:
-        tried: list[object] = []
-
-        def suits(replica: Place) -> bool:
-            return replica.session not in tried and (model is None or model in replica.models)
-
-        try:
-            is_ours = request.method == "POST" and deployment.migrates
-            if is_ours and (generation := routing.read_generation(request.path, body)):
-                stream = Stream(relay.Question.of(request, body), model, generation, deployment)
-                if (response := await _pass_on(request, stream)) is None:
-                    raise _no_replica([deployment])
-                return response
-            while replica := await deployment.take(suits):
-                tried.append(replica.session)
-                try:
-                    looks_on = stored and any(map(suits, deployment.serving))
-                    if (response := await _ask(replica, request, body, looks_on)) is not None:
-                        return response
-                finally:
-                    deployment.give_back(replica)
-        except line.Full:
-            message = f"{deployment.max_queue} requests for {deployment.name} are already waiting. Try again later."
-            raise _Refusal(429, "RateLimitError", message) from None
-        raise _no_replica([deployment])
-
-    async def _ask_any(
-        self, request: web.Request, body: bytes, deployments: Sequence[Service], stored: bool
-    ) -> web.StreamResponse:
-        """For what neither waits nor wakes a replica."""
-        lines = {replica: deployment.line for deployment in deployments for replica in deployment.serving}
-        replicas = routing.by_load(list(lines), 0)
-        for replica in (replica for replica in replicas if replica.state == "serving"):
-            with lines[replica].bypass(replica):
-                if (response := await _ask(replica, request, body, stored and replica is not replicas[-1])) is not None:
-                    return response
-        raise _no_replica(deployments)
-
-    async def _ask_all(self, request: web.Request, body: bytes, deployment: Service) -> web.StreamResponse:
-        async def ask(replica: Place) -> web.Response | None:
-            with contextlib.suppress(relay.NoAnswer, aiohttp.ClientError), deployment.line.bypass(replica):
-                answer = await relay.send(replica.session, relay.Question.of(request, body))
-                response = web.Response(
-                    status=answer.status, body=await answer.read(), content_type=answer.content_type
-                )
-                await replica.refresh_models()
-                return response
-            return None
-
-        async def ask_and_record() -> web.Response:
-            asked = deployment.serving
-            responses = [r for r in await asyncio.gather(*map(ask, asked)) if r is not None]
-            if not responses:
-                return _no_replica([deployment]).response
-            worst = max(responses, key=lambda response: response.status)
-            if worst.status == 200 and request.path in _ADAPTER_ROUTES:
-                deployment.note_adapter(request.path, body, asked)
-            return worst
-
-        # Replicas must not be left disagreeing because the client went away.
-        return await asyncio.shield(ask_and_record())
-
-    async def _models(self, deployments: Sequence[Service]) -> web.Response:
-        models = []
-        for deployment in deployments:
-            listed = [
-                {"id": name, "object": "model", "created": 0, "owned_by": "vllm"} for name in sorted(deployment.models)
-            ]
-            for replica in deployment.serving[:1]:
-                if answer := await _get(replica, "/v1/models", routing.bearer(deployment.api_keys)):
-                    listed = json.loads(answer)["data"]
-            models += listed
-        return web.json_response({"object": "list", "data": models})
-
-    async def _metrics(self) -> web.Response:
-        async def page(replica: Place) -> tuple[str, str]:
-            return replica.id, replica.relabel(await _get(replica, "/metrics", {}))
-
-        theirs = routing.merge_metrics(await asyncio.gather(*map(page, self._serving())))
-        return web.Response(text=theirs + await asyncio.to_thread(exposition.page, settings.home()))
+            raise refusals.unauthorized()
+        if chosen := [deployment for deployment in allowed if deployment.options.accepts_any_model]:
+            return chosen[:1]
+        if call.request.method == "POST" and (resolved := await adapter_routes.resolve(model, allowed)):
+            return [resolved]
+        raise Refusal(404, f"The model `{model[:256]}` does not exist. Served here: {served()}.", "model")
 
 
-async def _pass_on(request: web.Request, stream: Stream) -> web.StreamResponse | None:
-    """None if nobody answered."""
-    response: web.StreamResponse | None = None
-    try:
-        async with contextlib.aclosing(stream.frames()) as frames:
-            async for frame in frames:
-                if isinstance(frame, Head):
-                    response = relay.response_for(frame.status, CIMultiDict(frame.headers), stream.speaker.id)
-                    await response.prepare(request)
-                elif response is not None:
-                    await (response.write(frame.data) if isinstance(frame, Body) else response.write_eof())
-        if response is not None and not stream.has_ended:
-            metrics.FAILURES.add(1, "stream")
-            await relay.cut(request, response)
-        return response
-    except ConnectionError:
-        return web.Response() if response is None else response
+def _for_origin(deployments: Sequence[Service], origin: str | None) -> Sequence[Service]:
+    """Those that let pages of this origin read their answers. If none does, the browser shows the page nothing."""
+    return [each for each in deployments if cors.allows(each.options, origin)] or deployments
 
 
-async def _ask(replica: Place, request: web.Request, body: bytes, looks_on: bool) -> web.StreamResponse | None:
-    """None if another replica is to be asked. A stored response lives in one, so who `looks_on` does after a 404."""
-    with contextlib.suppress(relay.NoAnswer):
-        if request.headers.get("Upgrade", "").lower() == "websocket":
-            return await relay.join_websockets(replica.session, request)
-        answer = await relay.send(replica.session, relay.Question.of(request, body))
-        if not (looks_on and answer.status == 404):
-            return await relay.pass_back(request, answer, replica.id)
-        answer.release()
-    return None
-
-
-async def _get(replica: Place, route: str, headers: dict[str, str]) -> str:
-    """Empty if the replica does not answer."""
-    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-        if replica.session and not replica.session.closed:
-            async with replica.session.get(route, headers=headers, timeout=aiohttp.ClientTimeout(10)) as answer:
-                return await answer.text() if answer.ok else ""
-    return ""
-
-
-def _unauthorized() -> _Refusal:
-    return _Refusal(401, "AuthenticationError", "The API key is missing or wrong.")
-
-
-def _no_replica(deployments: Sequence[Service]) -> _Refusal:
-    names = ", ".join(deployment.name for deployment in deployments) or "any model"
-    return _Refusal(503, "ServiceUnavailableError", f"No replica of {names} is serving now.")
+def _bound_unread_time(request: web.Request) -> None:
+    """The kernel keeps the time, because only it sees a slow client take bytes, and a write then needs no timer."""
+    if connection := request.get_extra_info("socket"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)

@@ -1,6 +1,7 @@
 """Finding out which GPUs replicas can use, without creating a CUDA context."""
 
 import os
+from collections.abc import Sequence
 
 from snapserve.errors import InputError
 from snapserve.fleet import conditions
@@ -52,3 +53,19 @@ def memory(gpus: list[str]) -> dict[str, tuple[int, int]]:
         return {gpu: (int(info.free), int(info.total)) for gpu, info in found.items()}
     finally:
         pynvml.nvmlShutdown()
+
+
+def any_is_busy(gpus: Sequence[str]) -> bool:
+    """Has a kernel run on one of them just now? Also True where the driver does not say, as under MIG."""
+    if not gpus:
+        return False
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return any(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu)).gpu for gpu in gpus)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return True

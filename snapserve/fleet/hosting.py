@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from snapserve.errors import InputError, SnapserveError
 from snapserve.fleet.courier import check_same
 from snapserve.fleet.deployment import Deployment
-from snapserve.fleet.messages import LOAD_ADAPTER, Entrance, Offers
+from snapserve.fleet.messages import Entrance, Offers
 from snapserve.fleet.replica import Replica
-from snapserve.migration.messages import Facts, Visit
+from snapserve.migration.messages import HTTP, Facts, Visit
 from snapserve.migration.offers import Offer, Seek
 
 
@@ -26,23 +26,25 @@ async def offer(deployment: Deployment, request: Seek) -> Offers:
     _check(request.facts, deployment)
     if all(replica.running >= replica.capacity for replica in deployment.serving):
         await deployment.wake_one()
-    replicas = [replica for replica in deployment.serving if replica.revision is revision]
-    # Those that were tried last too, so that one that cannot be loaded here is not noted again and again.
-    present = revision.loads_of(deployment.models) + [body for _, body in revision.adapters[-len(request.adapters) :]]
-    if missing := [(LOAD_ADAPTER, body) for body in request.adapters if body not in present]:
-        revision.adapters += missing
-        for replica in replicas:
-            await replica.catch_up_on_adapters()
-    if not replicas:
+    missing = {name: adapter for name, adapter in request.adapters.items() if name not in revision.all_adapters}
+    stored = revision.source.store.image_ids() if missing else []
+    lacking = sorted({adapter.image for adapter in missing.values()}.difference(stored))
+    if missing and not lacking:
+        async with deployment.adapter_lock:
+            await deployment.change_adapters(dict(missing))
+    if not (replicas := [replica for replica in deployment.serving if replica.revision is revision]):
         raise SnapserveError(f"No replica of {deployment.name} is serving there.")
-    return Offers([Offer(r.id, max(r.capacity - r.running, 0), sorted(r.models)) for r in replicas])
+    differing = {name for name, adapter in revision.all_adapters.items() if request.adapters.get(name) != adapter}
+    return Offers(
+        [Offer(r.id, max(r.capacity - r.running, 0), sorted(r.models - differing), lacking) for r in replicas]
+    )
 
 
 @contextlib.asynccontextmanager
 async def enter(replica: Replica, request: Visit) -> AsyncIterator[Entrance]:
     def check() -> None:
         check_same(request.facts, replica.revision.recipe.facts)
-        if not replica.is_open or replica.revision.recipe.migration_obstacle:
+        if not replica.is_open or (request.purpose != HTTP and replica.revision.recipe.migration_obstacle):
             raise SnapserveError(f"{replica.id} takes no requests.")
 
     # Before waiting for it too, or two replicas that are sent to each other would wait for ever.

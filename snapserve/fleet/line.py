@@ -15,7 +15,7 @@ _STALE_SECONDS = 3
 
 
 class Full(Exception):
-    pass
+    """Its argument is the number of requests that may wait."""
 
 
 class Served(Protocol):
@@ -66,7 +66,7 @@ class Line:
         self.advance()
         if not waiter.turn.done() and self.waiting > self._served.max_queue:
             self._waiters.remove(waiter)
-            raise Full
+            raise Full(self._served.max_queue)
         self._served.on_load()
         try:
             return await asyncio.shield(waiter.turn)

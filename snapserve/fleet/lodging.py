@@ -1,6 +1,5 @@
 """What the node agent does for a cluster, whose coordinator decides on every engine and whose gateways are apart."""
 
-import asyncio
 import math
 import socket
 import weakref
@@ -12,6 +11,7 @@ from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.growth import Growth
 from snapserve.fleet.messages import KEPT, Done, Event, Lodger, Lodgers, Say
 from snapserve.fleet.replica import Replica
+from snapserve.migration.adapters import AdapterChanges
 
 _warned = weakref.WeakSet[Deployment]()
 
@@ -49,7 +49,8 @@ def _list(agent: Agent) -> Lodgers:
     def lodger(replica: Replica, key: str) -> Lodger:
         recipe, stands_by = replica.revision.recipe, replica in agent.roster.pool
         movable = not recipe.migration_obstacle
-        return Lodger(replica.status(), key, replica.capacity, sorted(replica.models), recipe.facts, movable, stands_by)
+        models, adapters = sorted(replica.models), replica.engine.adapters if replica.engine else {}
+        return Lodger(replica.status(), key, replica.capacity, models, recipe.facts, movable, stands_by, adapters)
 
     lodgers = [lodger(r, key) for r in agent.replicas if (key := r.revision.recipe.request.key)]
     hosted = {key: d.revision for d in agent.deployments if (key := d.request.key)}
@@ -81,11 +82,10 @@ async def _retire(agent: Agent, request: messages.RetireEngine) -> None:
             await agent.roster.retire(replica, request.depth, None)
 
 
-async def _refresh(deployment: Deployment, adapters: list[tuple[str, bytes]]) -> None:
+async def _refresh(deployment: Deployment, adapters: AdapterChanges) -> None:
     revision = deployment.revision
     if not revision.has_started and not deployment.is_changing:
         async with deployment.turn():
             await revision.recall()
-    if len(adapters) > len(revision.adapters):
-        revision.adapters[:] = adapters
-        await asyncio.gather(*(replica.catch_up_on_adapters() for replica in deployment.serving))
+    if adapters != deployment.adapters.changes:
+        await deployment.set_adapters(adapters)

@@ -6,6 +6,7 @@ import msgspec
 
 from snapserve.errors import InputError
 from snapserve.fleet.peers import Peers
+from snapserve.migration.adapters import AdapterChanges, Adapters
 from snapserve.migration.messages import Facts, Visit
 from snapserve.migration.offers import Offer, Seek
 from snapserve.units import count, format_size
@@ -50,6 +51,8 @@ class Warm(_Tagged, kw_only=True):
     replicas: int | None = None
     """None keeps a running deployment's count, and gives a new one a single replica."""
     arguments: list[str]
+    files: dict[str, str] = {}
+    """The image of each file or folder that the arguments name: see `option_files.py`."""
     api_keys: list[str]
     share_gpu: bool = False
     policy: Policy = Policy()
@@ -75,7 +78,7 @@ class Warm(_Tagged, kw_only=True):
     """A hash of the changed weights that its engines take from `checkpoint`."""
     checkpoint: str | None = None
     model: str | None = None
-    """For a cluster, which finds the image itself."""
+    """As the user named it. A cluster finds the image by it."""
     key: str | None = None
     """Set by a cluster's coordinator, for which the agent holds this one revision of the deployment."""
 
@@ -89,6 +92,7 @@ class Warm(_Tagged, kw_only=True):
 
     def differences(self, running: "Warm") -> list[str]:
         fields = {"image": "weights or files", "arguments": "vLLM arguments", "api_keys": "API keys"}
+        fields |= {"files": "contents in the files that vLLM's arguments name"}
         fields |= {"share_gpu": "GPU sharing", "changes": "weights"}
         changed = [text for name, text in fields.items() if getattr(self, name) != getattr(running, name)]
         return changed + ["migration settings"] * (self.migration not in (None, running.migrates))
@@ -107,6 +111,7 @@ class Warm(_Tagged, kw_only=True):
             self,
             name=old.name,
             arguments=self.arguments or old.arguments,
+            files=self.files if self.arguments else old.files,
             folder=self.folder if self.arguments else old.folder,
             api_keys=self.api_keys or old.api_keys,
             share_gpu=self.share_gpu or old.share_gpu,
@@ -197,7 +202,7 @@ class Refresh(_Tagged):
     """Look for an engine image that has come since, and load adapters."""
 
     key: str
-    adapters: list[tuple[str, bytes]]
+    adapters: AdapterChanges
 
 
 # From an engine's workers. `role` tells the target model from a draft, and `part` names the rank.
@@ -281,6 +286,18 @@ class Attach(_Tagged):
     images: dict[str, str]
     """By role."""
     served_names: list[str]
+    changes_deployment: bool
+    """Then its counters and stored responses belong to other clients, and are dropped."""
+
+
+class SetAdapters(_Tagged):
+    """Have these adapters, and no others."""
+
+    adapters: Adapters
+
+
+class Ping(_Tagged):
+    """The engine's core answers between two steps."""
 
 
 # From the agent.
@@ -356,6 +373,8 @@ class Lodger(msgspec.Struct):
     migrates: bool = False
     stands_by: bool = False
     """Or is on its way there."""
+    adapters: AdapterChanges = {}
+    """The changes that its engine has made."""
 
 
 class Lodgers(_Tagged):
@@ -443,7 +462,7 @@ class Entrance(_Tagged):
 
 
 FromWorker = CountArenas | Loading | AttachArena | DropArena | Loaded | Saved
-Control = Sleep | Wake | Attach
+Control = Sleep | Wake | Attach | SetAdapters | Ping
 _Request = Warm | Scale | Stop | ListReplicas | Migrate | Drain | WriteCheckpoint | Restore | Seek | Visit
 _Answer = Event | Failure | Done | Report | Migrated | Drained | Checkpointed | Restored | Offers | Entrance
 Lodging = ListLodgers | AddEngine | RetireEngine | Refresh
@@ -455,6 +474,14 @@ SECRET_VARIABLE, SECRET_HEADER = "SNAPSERVE_CONTROL_SECRET", "x-snapserve-contro
 MIGRATION_VARIABLE = "SNAPSERVE_MIGRATION"
 CONTROL_ROUTE, MIGRATION_ROUTE = "/snapserve/control", "/snapserve/migration"
 LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+ADAPTERS_HEADER, RESOLVE_ROUTE = "x-snapserve-adapters", "/snapserve/resolve"
+"""On a request, the header has an engine only try a change of adapters out. On the answer, it holds the changes."""
+ISOLATION_HEADER = "x-snapserve-isolation"
+"""Run this request apart from other suspects, for ISOLATION_STEPS steps and at least so many seconds."""
+ISOLATION_STEPS = 8
+BLAME_HEADER = "x-snapserve-blame"
+INNOCENT, SUSPECT, GUILTY = "innocent", "suspect", "guilty"
+"""A request's part in the crash of an engine's core. The header has it, or for a stream the `Broken` frame."""
 TARGET = "target"
 KEPT, CHECKPOINTED = "context", "checkpoint"
 """A standby's depths."""

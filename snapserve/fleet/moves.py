@@ -67,8 +67,8 @@ def check_movable(replica: Replica, what: str) -> None:
 async def _destination(deployment: "Deployment", source: Replica, to: Replica | None, request: Migrate) -> Place:
     revision = source.revision
     if request.peers:
-        errors = await deployment.away.seek(request.peers, revision, source.models, request.seconds)
-        offered = [r for r in deployment.away.offered if request.to in (None, r.id.rpartition("/")[2])]
+        errors = await deployment.away.seek(request.peers, revision, request.seconds)
+        offered = [r for r in deployment.away.reachable if request.to in (None, r.id.rpartition("/")[2])]
         if errors or not offered:
             raise errors[0] if errors else NotFoundError(f"That host has no replica {request.to} that serves.")
         return max(offered, key=room)
@@ -99,7 +99,7 @@ async def drain(deployments: list["Deployment"], seconds: float, peers: Peers | 
         deployment.begin_draining()
         for revision in {source.revision for source in sources}:
             alike = [source for source in sources if source.revision is revision]
-            places = [place for place in deployment.away.offered if place.revision is revision]
+            places = [place for place in deployment.away.reachable if place.revision is revision]
             shares += share_out(alike, places)
             caches += [(source, places[n % len(places)], []) for n, source in enumerate(alike) if places]
     streams = {stream for replica in replicas for stream in replica.streams}
@@ -128,5 +128,5 @@ async def _seek(deployment: "Deployment", given: Peers | None, seconds: float) -
     for revision in revisions:
         if peers and not revision.recipe.migration_obstacle:
             deployment.away.peers = peers
-            for error in await deployment.away.seek(peers, revision, deployment.models, seconds / len(revisions)):
+            for error in await deployment.away.seek(peers, revision, seconds / len(revisions)):
                 revision.say(str(error))

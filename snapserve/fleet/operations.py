@@ -7,10 +7,10 @@ import msgspec
 
 from snapserve import metrics
 from snapserve.errors import InputError, SnapserveError, error_for
-from snapserve.fleet import checkpoints, messages, moves, shares
+from snapserve.fleet import checkpoints, messages, moves, old_checkpoints, shares
 from snapserve.fleet.agent import Agent, attended
 from snapserve.fleet.deployment import Deployment
-from snapserve.fleet.messages import LOAD_ADAPTER, Say, Warm
+from snapserve.fleet.messages import Say, Warm
 from snapserve.migration.checkpoint import Checkpoint
 from snapserve.snapshot.image import Image
 
@@ -60,6 +60,7 @@ async def restore(agent: Agent, request: Warm, say: Say) -> messages.Restored:
     """One more replica. If that fails, it is taken away again."""
     assert request.checkpoint is not None
     with await asyncio.to_thread(Checkpoint, Image(agent.store, request.checkpoint)) as stored:
+        request.files = await asyncio.to_thread(old_checkpoints.option_images, agent.store, stored.record)
         running = next((deployment for deployment in agent.served if deployment.name == request.name), None)
         if running:
             keys, shares = request.api_keys or running.request.api_keys, running.request.share_gpu
@@ -75,7 +76,8 @@ async def restore(agent: Agent, request: Warm, say: Say) -> messages.Restored:
         try:
             async with attended(deployment, request.timeout, say), deployment.turn():
                 if not running:
-                    deployment.revision.adapters += [(LOAD_ADAPTER, body) for body in stored.record.adapters]
+                    adapters = await asyncio.to_thread(old_checkpoints.adapters, agent.store, stored.record)
+                    deployment.adapters.set(adapters)
                 deployment.is_drained = False
                 replica = await deployment.add_one()
                 try:

@@ -1,5 +1,6 @@
 """What the gateway needs of a deployment and its replicas, whether they are on this host or on a cluster."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -7,6 +8,9 @@ from typing import TYPE_CHECKING, Protocol
 import aiohttp
 
 from snapserve.fleet.port import Port
+from snapserve.fleet.server_options import ServerOptions
+from snapserve.fleet.suspects import Suspects
+from snapserve.migration.adapters import AdapterChanges
 
 if TYPE_CHECKING:
     from snapserve.fleet.line import Line
@@ -37,8 +41,6 @@ class Place(Protocol):
     def relabel(self, metrics: str) -> str:
         """With the name that it serves now."""
 
-    async def refresh_models(self) -> None: ...
-
 
 Suits = Callable[[Place], bool]
 
@@ -60,6 +62,15 @@ class Lender(Protocol):
 class Service(Lender, Protocol):
     name: str
     line: "Line"
+    adapter_lock: asyncio.Lock
+    """Held from when a replica tries a change of adapters out until all replicas have it."""
+
+    @property
+    def options(self) -> ServerOptions: ...
+
+    @property
+    def suspects(self) -> Suspects:
+        """Of its current revision, so that a rollout gives every request a new chance."""
 
     @property
     def models(self) -> set[str]: ...
@@ -83,5 +94,5 @@ class Service(Lender, Protocol):
     @property
     def is_ready(self) -> bool: ...
 
-    def note_adapter(self, route: str, body: bytes, done: Sequence[Place]) -> None:
-        """These replicas have loaded or unloaded a LoRA adapter, and later ones must too."""
+    async def change_adapters(self, changes: AdapterChanges) -> None:
+        """Returns when its replicas have loaded and unloaded these. Later replicas do so before they serve."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from snapserve.units import format_size
 
 _GRACE_SECONDS = 10
 _NICEST = 19
+_ERROR = re.compile(r"[Ee]rror: |(Value error|Assertion failed), | \[type=\w+, input_value=")
 _LONGEST_FOLDER = 64  # vLLM adds a 37-byte name, and a socket's path has 107 bytes.
 # Runs in the engine's process group, so that id is never reused under us. Its input ends when the agent dies.
 _TETHER = 'trap "" TERM; read -r _; kill -TERM 0; sleep 5; rm -rf -- "$1"; kill -KILL 0'
@@ -72,16 +74,21 @@ class EngineProcess:
             size = self._log.stat().st_size  # It may have been rotated.
             log.seek(max(self._log_start if self._log_start <= size else 0, size - (1 << 18)))
             lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
-        errors = [line for line in lines if "Error: " in line or "error: " in line if "WARNING" not in line]
+        # A validation error has its cause on a line of its own.
+        errors = [line for line in lines if _ERROR.search(line) and "WARNING" not in line]
         return "\n".join(f"  {line}" for line in (errors[-6:] or lines[-10:]))
 
     def note_shared_memory(self) -> None:
-        """Remember the engine's named segments, which it cannot remove itself if it is killed."""
+        """Blocks. Remember the engine's named segments, which it cannot remove itself if it is killed."""
         for process in self._members():
             self._segments |= _mapped_segments(process.pid) - self._older_segments
 
+    def behind_api_server(self) -> list[psutil.Process]:
+        """Blocks. The engine's core, its workers, and whatever they have started."""
+        return [process for process in self._members() if process.pid not in (self.pid, self._tether.pid)]
+
     async def stop(self) -> None:
-        self.note_shared_memory()
+        await asyncio.to_thread(self.note_shared_memory)
         if self.exit_reason() is None:
             os.kill(self.pid, signal.SIGTERM)
         with contextlib.suppress(TimeoutError):
@@ -97,6 +104,9 @@ class EngineProcess:
                     await asyncio.sleep(0.02)
         if self._tether.stdin:
             self._tether.stdin.close()
+        await asyncio.to_thread(self._remove_leftovers)
+
+    def _remove_leftovers(self) -> None:
         if left := {segment for segment in self._segments if os.path.exists(segment)}:
             for segment in left.difference(*map(_mapped_segments, psutil.pids())):
                 Path(segment).unlink(missing_ok=True)

@@ -10,12 +10,13 @@ from pathlib import Path
 import msgspec
 from blake3 import blake3
 
-from snapserve.errors import InputError
-from snapserve.fleet import conditions, gpus
-from snapserve.fleet.arguments import Arguments, fit_cpu, with_defaults
+from snapserve.fleet import conditions, gpus, option_files, server_options
+from snapserve.fleet.arguments import Arguments, with_defaults
+from snapserve.fleet.cpu_settings import fit_cpu
 from snapserve.fleet.ledger import Need, Placement
 from snapserve.fleet.messages import CONTROL_ROUTE, MIGRATION_ROUTE, MIGRATION_VARIABLE, REPLICA_VARIABLE, Warm
 from snapserve.memory.limits import available_memory
+from snapserve.snapshot import configs
 from snapserve.snapshot.export import main_part
 from snapserve.snapshot.image import Image
 
@@ -46,6 +47,8 @@ _READ_BY_ENGINES = re.compile(
     f"|{MIGRATION_VARIABLE}"
 )
 _OF_THE_HOST = re.compile(r"VLLM_(HOST_IP|PORT|LOGGING_.*|.*_ROOT|NO_USAGE_STATS|CPU_OMP_THREADS_BIND)")
+_NOT_OF_THE_WEIGHTS = ("served-model-name", "kv-cache-memory-bytes", "gpu-memory-utilization")
+_UNLOGGED_ROUTES = "disable-access-log-for-endpoints"
 _NOT_READ_BY_VLLM = re.compile(r"(?i).*\.(md|pdf|png|jpe?g)|licen[cs]e.*|notice.*|train.*\.json|.*_results\.json")
 
 
@@ -53,11 +56,21 @@ def _digest(*facts: object) -> str:
     return blake3(msgspec.json.encode(facts, order="sorted")).hexdigest(12)
 
 
+def option_facts(arguments: Arguments) -> dict[str, str]:
+    """The options that must be equal in engines that share KV blocks."""
+    options = arguments.meaning(*_NOT_OF_THE_WEIGHTS, "max-num-seqs")
+    return {f"--{name}": str(values) for name, values in options.items()}
+
+
 class Recipe:
     def __init__(self, request: Warm, source: Image, view: Path) -> None:
         self.request, self._source, self._view = request, source, view
         self.arguments = Arguments(request.arguments, Path(request.folder))
         self.arguments.check()
+        self.server_options = server_options.of(request)
+        self.static_adapters = option_files.static_adapters(self.arguments, request.files)
+        self._by_content = option_files.replaced(self.arguments, request.files)
+        self._paths = option_files.unpack_all(source.store, request.files)
         conditions.enforce(conditions.for_replicas(self.arguments.ranks))
         self.served_names = self.arguments.values("served-model-name") or [request.name]
         self._part = main_part(source)
@@ -69,7 +82,7 @@ class Recipe:
         self.family = _digest(self.parent_key, request.share_gpu, request.changes, self._options_here(), files)
         """Engines of one family differ at most in their weights and served names."""
         # The engine image's key is known only inside an engine. This is what any host can know of it beforehand.
-        options = self.arguments.meaning("served-model-name", "kv-cache-memory-bytes", "gpu-memory-utilization")
+        options = self._by_content.meaning(*_NOT_OF_THE_WEIGHTS)
         variables = {n: value for n, value in read.items() if n.startswith("VLLM_") and not _OF_THE_HOST.fullmatch(n)}
         versions = [importlib.metadata.version(name) for name in ("vllm", "torch", "transformers")]
         name = _digest(options, variables, cards, versions, self._cpu_settings.get("dtype"))
@@ -80,14 +93,14 @@ class Recipe:
             "vLLM version": versions[0],
             "device": "GPU" if request.gpus else "CPU",
             "dtype": str(self._cpu_settings.get("dtype")),
-            **{f"--{name}": str(values) for name, values in options.items() if name != "max-num-seqs"},
+            **option_facts(self._by_content),
             **{name: _digest(value) for name, value in variables.items()},
         }
         """What engines must have in common for one's KV cache to be right in the other, as far as a recipe says."""
         self.facts = self.facts_of_blocks | {"changed weights": str(request.changes), "name": str(self.served_names)}
 
     def _options_here(self) -> list[object]:
-        options = self.arguments.meaning("served-model-name")
+        options = self._by_content.meaning("served-model-name")
         words = {word for values in options.values() for value in values for word in re.split(r'[=" ]', value)}
         paths = sorted(
             path for word in words if word and os.path.exists(path := os.path.join(self.request.folder, word))
@@ -121,10 +134,7 @@ class Recipe:
 
     def _fit_cpu(self) -> dict[str, object]:
         path = next(path for name in ("config.json", "params.json") if (path := self._view / name).exists())
-        try:
-            config = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
-        except ValueError as error:
-            raise InputError(f"The model's {path.name} is not valid JSON: {error}. Correct it.") from None
+        config = configs.read(path)
         elements = sum(math.prod(tensor.shape) for tensor in self._part.tensors)
         engines = self.request.policy.most_engines(self.request.replicas)
         return fit_cpu(self.arguments, config, elements, available_memory(), engines)
@@ -137,7 +147,7 @@ class Recipe:
     def command(self, placement: Placement | None, socket: Path) -> list[str]:
         """What follows `vllm`."""
         defaults: dict[str, object] = {"served-model-name": self.request.name, **self._cpu_settings}
-        defaults["disable-access-log-for-endpoints"] = f"/health,{CONTROL_ROUTE},{MIGRATION_ROUTE}"
+        unlogged = ",".join([self.arguments.value(_UNLOGGED_ROUTES) or "/health", CONTROL_ROUTE, MIGRATION_ROUTE])
         defaults["worker-cls"] = f"snapserve_vllm.worker.{'Gpu' if placement else 'Cpu'}Worker"
         if placement and not self.sleep_obstacle:
             defaults |= {"enable-sleep-mode": True, "sleep-mode-backend": "snapserve"}
@@ -150,7 +160,8 @@ class Recipe:
             }
         return [
             *("serve", str(self._view)),
-            *self.arguments.without("load-format"),
+            *option_files.replaced(self.arguments, self._paths).without("load-format", _UNLOGGED_ROUTES),
+            f"--{_UNLOGGED_ROUTES}={unlogged}",
             *with_defaults(self.arguments, defaults),
             *("--load-format=snapserve", "--middleware=snapserve_vllm.control.Control", f"--uds={socket}"),
         ]
@@ -166,6 +177,8 @@ class Recipe:
         if "VLLM_PLUGINS" in environment:
             environment["VLLM_PLUGINS"] += ",snapserve"
         environment[MIGRATION_VARIABLE] = "" if self.migration_obstacle else "1"
+        # A replica's one client is the gateway, which decides whose `X-Forwarded` headers to believe.
+        environment["FORWARDED_ALLOW_IPS"] = "*"
         return environment | {"SNAPSERVE_HOME": str(self._source.store.root)}
 
     def environment(self, replica: str, placement: Placement | None, replicas: int) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from snapserve.errors import SnapserveError
 from snapserve.fleet import routing
+from snapserve.fleet.away import SEEK_SECONDS
 from snapserve.fleet.places import Place, Suits
 
 if TYPE_CHECKING:
@@ -15,15 +16,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger("snapserve")
 
 HOLD_SECONDS = 120  # Long enough for a replica that died to start again.
-_SEEK_SECONDS = 2
 
 
 async def find(deployment: "Deployment", revision: object, suits: Suits, since: float) -> Place | None:
     """One of the same weights, with the request counted as running there. None if none comes in time."""
     away = deployment.away
-    while not deployment.is_stopping and (now := time.monotonic()) < since + HOLD_SECONDS:
+    while not deployment.is_stopping and time.monotonic() < since + HOLD_SECONDS:
         places: list[Place] = [r for r in deployment.serving if r.revision is revision and suits(r)]
-        if places := places or [r for r in away.offered if r.revision is revision and suits(r)]:
+        if places := places or [r for r in away.reachable if r.revision is revision and suits(r)]:
             (best := routing.by_load(places, 0)[0]).running += 1
             return best
         known = [deployment.revision, *(replica.revision for replica in deployment.active)]
@@ -34,8 +34,8 @@ async def find(deployment: "Deployment", revision: object, suits: Suits, since: 
                 await deployment.roster.carry_out(deployment.wake_one())
             except SnapserveError as error:
                 logger.warning("%s", error)
-                await asyncio.sleep(_SEEK_SECONDS)
-        elif away.peers and now > away.sought_at + _SEEK_SECONDS:
-            await away.seek(away.peers, ours, deployment.models, _SEEK_SECONDS)
+                await asyncio.sleep(SEEK_SECONDS)
+        elif away.peers:
+            await away.seek_again(away.peers, ours)
         await asyncio.sleep(0.02)
     return None

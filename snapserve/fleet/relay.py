@@ -10,20 +10,36 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-from snapserve.fleet.messages import SECRET_HEADER
+from snapserve.fleet.messages import ADAPTERS_HEADER, BLAME_HEADER, ISOLATION_HEADER, SECRET_HEADER
 from snapserve.migration.messages import STREAM_HEADER
+from snapserve.units import MIB
 
 REPLICA_HEADER = "X-Snapserve-Replica"
 _OF_ONE_HOP = frozenset(
     ["connection", "keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade", "expect"]
 )
-# The body is passed on as the server has decoded it, and only the agent may send the last two.
-_OF_THE_REQUEST = _OF_ONE_HOP | {"content-length", "content-encoding", SECRET_HEADER, STREAM_HEADER}
-STREAM_CUT = b'\n\ndata: {"error": {"message": "The replica died.", "type": "ReplicaError", "code": 502}}\n\n'
+_NOT_FROM_CLIENTS = frozenset([SECRET_HEADER, STREAM_HEADER, ISOLATION_HEADER, ADAPTERS_HEADER])
+# The body is passed on as the gateway has decoded it.
+_OF_THE_REQUEST = _OF_ONE_HOP | {"content-length", "content-encoding"} | _NOT_FROM_CLIENTS
+_OF_A_HANDSHAKE = frozenset(f"sec-websocket-{name}" for name in ("key", "version", "extensions"))
+_LARGEST_MESSAGE = 16 * MIB  # As vLLM's server.
+_OF_A_COPY = frozenset(["content-type", "content-encoding", ADAPTERS_HEADER])
+REPLICA_DIED = b'{"error": {"message": "The replica died.", "type": "ReplicaError", "code": 502}}'
 
 
 class NoAnswer(Exception):
     """Nothing has reached the client, so another replica can be asked."""
+
+    def __init__(self, is_loss: bool = False, blame: str | None = None) -> None:
+        """It `is_loss` if the replica vanished with the request. One whose core has crashed says who is to `blame`."""
+        self.is_loss, self.blame = is_loss, blame
+
+
+class Cut(Exception):
+    """The replica broke off in mid-answer, and the client has been told."""
+
+    def __init__(self, response: web.StreamResponse) -> None:
+        self.response = response
 
 
 @dataclass(frozen=True)
@@ -36,10 +52,10 @@ class Question:
     body: bytes
 
     @classmethod
-    def of(cls, request: web.BaseRequest, body: bytes) -> "Question":
+    def of(cls, request: web.BaseRequest, headers: Mapping[str, str], body: bytes) -> "Question":
         # Built from parts, so that a path such as //host/ cannot name another server.
         target = request.rel_url.with_path("/" + request.rel_url.raw_path.lstrip("/"), encoded=True, keep_query=True)
-        return cls(request.method, target, request.headers, body)
+        return cls(request.method, target, headers, body)
 
 
 def _end_to_end(headers: Mapping[str, str], dropped: frozenset[str]) -> CIMultiDict[str]:
@@ -54,7 +70,7 @@ async def send(
     headers = _end_to_end(question.headers, _OF_THE_REQUEST)
     headers.update(ours)
     try:
-        return await session.request(
+        answer = await session.request(
             question.method,
             question.target,
             headers=headers,
@@ -63,10 +79,16 @@ async def send(
             skip_auto_headers=["Content-Type"],
         )
     except aiohttp.ClientError as error:
-        raise NoAnswer from error
+        raise NoAnswer(is_loss=not isinstance(error, aiohttp.ClientConnectorError)) from error
+    if blame := answer.headers.get(BLAME_HEADER):
+        answer.release()
+        raise NoAnswer(blame=blame)
+    return answer
 
 
-async def pass_back(request: web.BaseRequest, answer: aiohttp.ClientResponse, replica: str) -> web.StreamResponse:
+async def pass_back(
+    request: web.BaseRequest, answer: aiohttp.ClientResponse, replica: str | None
+) -> web.StreamResponse:
     """When the client goes, this is cancelled. That closes the replica's connection, and vLLM aborts the request."""
     response = response_for(answer.status, answer.headers, replica)
     try:
@@ -74,39 +96,56 @@ async def pass_back(request: web.BaseRequest, answer: aiohttp.ClientResponse, re
         async for data in answer.content.iter_any():
             await response.write(data)
         await response.write_eof()
-    except (aiohttp.ClientError, ConnectionError):
-        await cut(request, response)
+    except (aiohttp.ClientError, OSError):
+        await cut(request, response, REPLICA_DIED)
+        if answer.content.exception():
+            raise Cut(response) from None
     finally:
         answer.release()
     return response
 
 
-def response_for(status: int, headers: Mapping[str, str], replica: str) -> web.StreamResponse:
+async def copy_of(answer: aiohttp.ClientResponse) -> web.Response:
+    """A whole answer, for the gateway to give as its own."""
+    headers = {name: value for name, value in answer.headers.items() if name.lower() in _OF_A_COPY}
+    return web.Response(status=answer.status, body=await answer.read(), headers=headers)
+
+
+def response_for(status: int, headers: Mapping[str, str], replica: str | None) -> web.StreamResponse:
     response = web.StreamResponse(status=status, headers=_end_to_end(headers, _OF_ONE_HOP))
-    response.headers[REPLICA_HEADER] = replica
+    if replica:
+        response.headers[REPLICA_HEADER] = replica
     return response
 
 
-async def cut(request: web.BaseRequest, response: web.StreamResponse) -> None:
+def error_event(error: bytes) -> bytes:
+    """It also ends any event that was cut in two."""
+    return b"\n\ndata: " + error + b"\n\n"
+
+
+async def cut(request: web.BaseRequest, response: web.StreamResponse, error: bytes) -> None:
     """Whichever side broke off, a cut answer must never look complete."""
     if response.content_type == "text/event-stream":
-        with contextlib.suppress(ConnectionError):
-            await response.write(STREAM_CUT)
+        with contextlib.suppress(OSError):
+            await response.write(error_event(error))
     if request.transport:
         request.transport.close()
 
 
-async def join_websockets(session: aiohttp.ClientSession | None, request: web.BaseRequest) -> web.StreamResponse:
+async def join_websockets(
+    session: aiohttp.ClientSession | None, request: web.BaseRequest, question: Question
+) -> web.StreamResponse:
     if session is None or session.closed:
         raise NoAnswer
-    headers = {name: value for name, value in request.headers.items() if name.lower() == "authorization"}
+    headers = _end_to_end(question.headers, _OF_THE_REQUEST | _OF_A_HANDSHAKE)
+    protocols = headers.pop("Sec-WebSocket-Protocol", "").replace(",", " ").split()
     try:
-        inner = await session.ws_connect(request.rel_url, headers=headers, max_msg_size=0)
+        inner = await session.ws_connect(question.target, headers=headers, protocols=protocols, max_msg_size=0)
     except aiohttp.WSServerHandshakeError as error:
         return web.Response(status=error.status)
     except aiohttp.ClientError as error:
         raise NoAnswer from error
-    outer = web.WebSocketResponse(max_msg_size=request.client_max_size)
+    outer = web.WebSocketResponse(protocols=[inner.protocol] if inner.protocol else [], max_msg_size=_LARGEST_MESSAGE)
     async with inner:
         await outer.prepare(request)
         await asyncio.gather(_pump(outer, inner), _pump(inner, outer))

@@ -6,7 +6,7 @@ import select
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,7 +35,6 @@ class RemoteReplica:
         self.id, self.revision, self.state = name, revision, "serving"
         self.running = self.capacity = 0
         self.models: set[str] = set()
-        self.headers: Mapping[str, str] = {}
         self.streams: set[Stream] = set()
         self.is_reachable = True
         """False from when its tunnel breaks until one is made again."""
@@ -83,7 +82,7 @@ class RemoteReplica:
         return metrics
 
     async def refresh_models(self) -> None:
-        self.models = await list_models(self.session, self.headers)
+        self.models = await list_models(self.session)
 
     async def close(self) -> None:
         self.state = "closed"

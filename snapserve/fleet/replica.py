@@ -13,7 +13,7 @@ import aiohttp
 
 from snapserve import metrics
 from snapserve.errors import DamagedError, SnapserveError
-from snapserve.fleet import admission, checkpoints, conditions, routing, standby
+from snapserve.fleet import admission, checkpoints, conditions, hangs, routing, standby
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.canary import Prober
 from snapserve.fleet.engine import Engine, list_models
@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("snapserve")
 
 DRAIN_SECONDS = 30
-_MOST_RESTARTS = 5  # In a row, each within _STABLE_SECONDS of serving.
+_QUICK_RESTARTS = 5  # After more in a row, each within _STABLE_SECONDS of serving, it waits as `failed`.
+_LONGEST_DELAY = 300
+_LAST_WORD_SECONDS = 1
 _STABLE_SECONDS = 60
 
 
@@ -61,6 +63,13 @@ class Errand:
     """A failed canary is final."""
     gpus: tuple[str, ...] = ()
     """If there are any, it must take these."""
+    is_restart: bool = False
+    """It takes the place of a replica that has served, and so keeps trying."""
+
+
+def restart_delay(failures: int) -> int:
+    """The seconds to wait after so many failures in a row."""
+    return int(min(2 ** min(failures - 1, 16) - 1, _LONGEST_DELAY))
 
 
 class _StartAgain(Exception):
@@ -89,6 +98,7 @@ class Replica:
         self.settled = asyncio.Event()
         """Set once its first start is over, for better or worse."""
         self.has_ended = False
+        self._loading_adapters = asyncio.Lock()
         self._phase: tuple[str, float] | None = None
         self._stopping: asyncio.Future[None] | None = None
         self._task: asyncio.Task[None] | None = None
@@ -218,31 +228,45 @@ class Replica:
                 self.settled.set()
                 self.host.on_change()
                 assert self.engine is not None
-                await self.engine.watch()
+                gpus = self.placement.gpus if self.placement else ()
+                await self.engine.watch(hangs.step_seconds(self.revision.recipe.request.environment, bool(gpus)), gpus)
             except _StartAgain:
-                pass
+                await self._end_engine()
+                continue
             except SnapserveError as error:
                 self.error = error
             except Exception as error:
                 logger.exception("Replica %s failed.", self.id)
                 self.error = SnapserveError(f"Replica {self.id} failed: {error!r}. See `snapserve logs agent`.")
+            metrics.FAILURES.add(1, "replica" if up_since else "start")
             # A standby is replaced, and one that was leaving is let go.
-            restarts = self.settled.is_set() and (self.state == "serving" or (failures and not up_since))
-            self.become("starting")
-            if self.error:
-                metrics.FAILURES.add(1, "replica" if up_since else "start")
-                failures = 1 if up_since and time.monotonic() - up_since > _STABLE_SECONDS else failures + 1
-                if not restarts or failures > _MOST_RESTARTS:
-                    logger.error("%s", self.error)
-                    self.become("failed")
-                    break
-                self.revision.say(f"{self.error}\nStarting {self.id} again.")
-                self.errand = Errand()
-            await self._end_engine()
-            if self.error:
-                await asyncio.sleep(2 ** (failures - 1) - 1)
-                self.restarts, self.phases, self.error = self.restarts + 1, {}, None
+            restarts = self.state == "serving" or (self.errand.is_restart and not up_since)
+            if not restarts:
+                logger.error("%s", self.error)
+                self.become("failed")
+                await self._end_failed_engine()
+                break
+            failures = 1 if up_since and time.monotonic() - up_since > _STABLE_SECONDS else failures + 1
+            await self._wait_to_restart(failures)
         await self._clean_up()
+
+    async def _wait_to_restart(self, failures: int) -> None:
+        delay = restart_delay(failures)
+        self.become("starting" if failures <= _QUICK_RESTARTS else "failed")
+        self.revision.say(f"{self.error}\nStarting {self.id} again{f' in {delay} s' if delay else ''}.")
+        self.errand = Errand(is_restart=True)
+        await self._end_failed_engine()
+        await asyncio.sleep(delay)
+        self.restarts += 1
+        self.phases, self.error = {}, None
+        self.become("starting")
+
+    async def _end_failed_engine(self) -> None:
+        # An API server that has outlived its core first tells each request's gateway who is to blame.
+        await self.drain(_LAST_WORD_SECONDS)
+        if self.engine:
+            self.engine.kill()
+        await self._end_engine()
 
     async def _end_engine(self) -> None:
         for stream in list(self.streams):
@@ -335,7 +359,7 @@ class Replica:
         revision, workers = self.revision, self.workers
         assert engine.session is not None
         self.enter("canary")
-        prober = Prober(engine.session, revision.headers)
+        prober = Prober(engine.session)
         if failure := await admission.check_new_engine(revision, self.id, workers, prober):
             if self.errand.strict:
                 raise DamagedError(f"Replica {self.id} {failure}, and the engine image is set aside.")
@@ -349,17 +373,32 @@ class Replica:
             await engine.pause()
         built = await admission.complete_image(revision, self.id, workers, self.placement)
         await checkpoints.change_weights(self)
-        await self.catch_up_on_adapters()
+        await self.load_adapters()
         return built
 
-    async def catch_up_on_adapters(self) -> None:
-        if self.engine:
-            await self.engine.catch_up_on_adapters(self.revision)
-        await self.refresh_models()
+    async def load_adapters(self) -> None:
+        """Returns once its engine has its revision's adapters, also those that were changed meanwhile."""
+        async with self._loading_adapters:
+            while (engine := self.engine) and engine.session:
+                try:
+                    await engine.load_adapters(self.revision)
+                except SnapserveError as error:
+                    raise SnapserveError(f"Replica {self.id} cannot load its LoRA adapters: {error}.") from None
+                self.models = await list_models(engine.session)
+                if engine.adapters == self.revision.adapters.changes:
+                    return
 
-    async def refresh_models(self) -> None:
-        if self.session:
-            self.models = await list_models(self.session, self.revision.headers)
+    async def follow_adapters(self) -> SnapserveError | None:
+        """For one that serves. If it cannot load an adapter it starts again, and the cause is returned."""
+        engine = self.engine
+        try:
+            await self.load_adapters()
+        except (SnapserveError, aiohttp.ClientError) as error:
+            fault = SnapserveError(str(error))
+            if engine:
+                engine.condemn(fault)
+            return fault
+        return None
 
     def relabel(self, metrics: str) -> str:
         name = self.revision.recipe.served_names[0]

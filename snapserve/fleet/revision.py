@@ -12,12 +12,14 @@ import msgspec
 
 from snapserve import settings
 from snapserve.errors import SnapserveError
-from snapserve.fleet import routing
+from snapserve.fleet.adapters import RuntimeAdapters
 from snapserve.fleet.arenas import ArenaKey
 from snapserve.fleet.ledger import Need, Placement
-from snapserve.fleet.messages import LOAD_ADAPTER, TARGET, Event
+from snapserve.fleet.messages import TARGET, Event
 from snapserve.fleet.recipe import Recipe
+from snapserve.fleet.suspects import Suspects
 from snapserve.fleet.workers import Slot
+from snapserve.migration.adapters import Adapters, applied
 from snapserve.snapshot import caches, engine
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import Canary
@@ -52,7 +54,9 @@ class Weights:
 
 
 class Revision:
-    def __init__(self, recipe: Recipe, source: Image, on_event: Callable[[Event], None]) -> None:
+    def __init__(
+        self, recipe: Recipe, source: Image, adapters: RuntimeAdapters, on_event: Callable[[Event], None]
+    ) -> None:
         """It takes over the lease on `source`."""
         self.recipe, self.source, self.on_event = recipe, source, on_event
         self.most_replicas = 1
@@ -64,15 +68,10 @@ class Revision:
         """Empty while no engine image is known."""
         self.has_started = False
         """An engine has been through its whole start, so the next one builds and compiles nothing."""
-        self.adapters: list[tuple[str, bytes]] = []
-        """Requests that loaded or unloaded LoRA adapters, to repeat on each new engine."""
+        self.adapters, self.suspects = adapters, Suspects()
         request = recipe.request
         self.changes = Image(source.store, request.checkpoint) if request.changes and request.checkpoint else None
-
-    @property
-    def headers(self) -> dict[str, str]:
-        """Engines check keys too when those came from a config file."""
-        return routing.bearer(self.recipe.request.api_keys)
+        self._files = [Image(source.store, image) for image in request.files.values()]
 
     @property
     def need(self) -> Need:
@@ -82,10 +81,10 @@ class Revision:
     def engine_images(self) -> list[str]:
         return sorted({weights.use.image_name for weights in self.weights.values()})
 
-    def loads_of(self, models: set[str]) -> list[bytes]:
-        """The requests that loaded the adapters among these."""
-        loads = {msgspec.json.decode(body)["lora_name"]: body for route, body in self.adapters if route == LOAD_ADAPTER}
-        return [body for name, body in loads.items() if name in models]
+    @property
+    def all_adapters(self) -> Adapters:
+        """Those that its replicas must have."""
+        return applied(self.recipe.static_adapters, self.adapters.changes)
 
     def say(self, text: str) -> None:
         self.on_event(Event(text))
@@ -129,7 +128,8 @@ class Revision:
 
     def close(self) -> None:
         self.forget()
-        self.source.close()
+        for image in (self.source, *self._files):
+            image.close()
         if self.changes:
             self.changes.close()
 

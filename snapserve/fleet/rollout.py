@@ -12,8 +12,6 @@ async def roll_out(deployment: Deployment, new: Revision) -> None:
     """If anything fails, or this is cancelled, the deployment goes back to what it served."""
     async with deployment.turn():
         old = deployment.revision
-        # Adapters that clients ask for by name must not go missing.
-        new.adapters = old.adapters
         try:
             await _roll(deployment, new, strict=True)
         except BaseException as error:
@@ -42,6 +40,7 @@ async def _roll(deployment: Deployment, to: Revision, strict: bool) -> None:
         # Its streams finish on the weights that began them. Then its engine may serve the others.
         await asyncio.gather(*(deployment.retire(r, keeps=True) for r in sorted(others, key=lambda r: r.running)[:1]))
 
+    await deployment.drop_failed()
     if not to.has_started:
         await to.recall()
     if not to.has_started and _has_room(deployment, to):

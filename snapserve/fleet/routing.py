@@ -3,27 +3,36 @@
 import contextlib
 import hashlib
 import hmac
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
 import msgspec
 
-_FORM_FIELD = re.compile(
-    rb'\r\nContent-Disposition: *form-data; *name="?model"?\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]*)\r\n--', re.I
-)
+from snapserve.units import MIB
+
+_LARGEST_LENIENT = MIB  # Python's own parser builds every object, which for a larger body would stall all streams.
 
 
-class _Body(msgspec.Struct):
+class Fields(msgspec.Struct):
+    """What the gateway reads of a request's body."""
+
     model: str | None = None
     previous_response_id: str | None = None
-
-
-class Generation(msgspec.Struct):
     request_id: str | None = None
+    stream: bool | None = False
     use_beam_search: bool = False
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+
+
+class _Model(msgspec.Struct):
+    model: str | None = None
+
+
+class _Malformed(Fields):
+    """Only its model is known. The replica words the error, as it would without a gateway."""
 
 
 class Loaded(Protocol):
@@ -40,35 +49,38 @@ def opens(keys: Sequence[str], authorization: str) -> bool:
     return not keys or (scheme.lower() == "bearer" and any(matches))
 
 
-def bearer(keys: Sequence[str]) -> dict[str, str]:
-    return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
-
-
 def _digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="surrogateescape")).digest()
 
 
-def read_body(body: bytes, content_type: str) -> tuple[str | None, bool]:
-    """The model that a request names, and whether it continues a response that one replica has stored."""
-    if content_type == "multipart/form-data":
-        found = _FORM_FIELD.search(body)
-        return (found[1].decode(errors="replace") if found else None), False
-    try:
-        fields = msgspec.json.decode(body, type=_Body)
-    except (ValueError, RecursionError):  # The replica words the error, as it would without a gateway.
-        return None, False
-    return fields.model or None, fields.previous_response_id is not None
+def route_of(path: str, root_paths: Iterable[str]) -> str:
+    """The path without a `--root-path`, which a proxy may or may not have taken off."""
+    for root in root_paths:
+        if root and path.startswith(f"{root}/"):
+            return path.removeprefix(root)
+    return path
 
 
-def read_generation(route: str, body: bytes) -> Generation | None:
+def read_fields(body: bytes) -> Fields:
+    with contextlib.suppress(ValueError, RecursionError):
+        return msgspec.json.decode(body, type=Fields, strict=False)
+    if len(body) > _LARGEST_LENIENT:
+        return _Malformed()
+    # vLLM reads bodies with Python's parser, which also takes `Infinity` and a byte order mark.
+    with contextlib.suppress(ValueError, RecursionError):
+        content = json.loads(body)
+        with contextlib.suppress(ValueError):
+            return msgspec.convert(content, Fields, strict=False)
+        return _Malformed(msgspec.convert(content, _Model).model)
+    return _Malformed()
+
+
+def generation_of(route: str, fields: Fields) -> Fields | None:
     """None unless this is a request that can outlive its replica."""
-    if route in ("/v1/completions", "/v1/chat/completions"):
-        with contextlib.suppress(ValueError, RecursionError):
-            fields = msgspec.json.decode(body, type=Generation, strict=False)
-            # Its id travels in a header.
-            if not fields.use_beam_search and re.fullmatch(r"[!-~]{0,256}", fields.request_id or ""):
-                return fields
-    return None
+    if route not in ("/v1/completions", "/v1/chat/completions") or isinstance(fields, _Malformed):
+        return None
+    # Its id travels in a header.
+    return fields if not fields.use_beam_search and re.fullmatch(r"[!-~]{0,256}", fields.request_id or "") else None
 
 
 def by_load(replicas: Sequence[Candidate], turn: int) -> list[Candidate]:

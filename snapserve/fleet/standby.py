@@ -12,7 +12,7 @@ from snapserve.errors import DamagedError, SnapserveError
 from snapserve.fleet import admission
 from snapserve.fleet.canary import Prober
 from snapserve.fleet.engine import Engine
-from snapserve.fleet.messages import CHECKPOINTED, KEPT, Attach, Sleep, Wake
+from snapserve.fleet.messages import CHECKPOINTED, KEPT, Sleep, Wake
 from snapserve.fleet.revision import Revision
 
 if TYPE_CHECKING:
@@ -38,7 +38,6 @@ def fits(replica: "Replica", revision: Revision) -> bool:
         and not revision.recipe.sleep_obstacle
         and engine.family == revision.recipe.family
         and outlines == {slot: weights.outline for slot, weights in revision.weights.items()}
-        and engine.adapters == revision.adapters[: len(engine.adapters)]
         and (replica.placement is None or set(replica.placement.gpus) <= set(request.gpus))
     )
 
@@ -143,13 +142,13 @@ async def _wake(replica: "Replica", revision: Revision) -> Exception | None:
     except (SnapserveError, OSError) as error:
         await _give_back(replica, engine)
         return error
-    await engine.order(Attach({role: key.image for (role, _), key in arenas.items()}, revision.recipe.served_names))
+    await engine.attach({role: key.image for (role, _), key in arenas.items()}, revision)
     for slot, key in arenas.items():
         workers.loaded[slot] = msgspec.structs.replace(workers.loaded[slot], restored=key.image)
     replica.enter("canary")
-    if failure := await admission.canary_failure(canary, replica.id, Prober(engine.session, revision.headers)):
+    if failure := await admission.canary_failure(canary, replica.id, Prober(engine.session)):
         # The engine may be at fault as well as the image. A new engine tells which.
         revision.doubt()
         raise DamagedError(f"it {failure}")
-    await replica.catch_up_on_adapters()
+    await replica.load_adapters()
     return None

@@ -12,6 +12,7 @@ import numpy as np
 from snapserve.errors import DamagedError, InputError
 from snapserve.memory.host import HOST
 from snapserve.memory.pages import trim_heap
+from snapserve.migration.adapters import AdapterChanges
 from snapserve.migration.messages import Change, Contents, Facts, Keys
 from snapserve.migration.parcel import Parcel, split
 from snapserve.snapshot import engine, manifest, removal
@@ -30,14 +31,18 @@ class Rank(msgspec.Struct):
     change_checksums: list[bytes] = []
 
 
-class Record(msgspec.Struct):
+class Record(msgspec.Struct, kw_only=True):
     deployment: str
     source: str
     arguments: list[str]
     folder: str
     share_gpu: bool
     needs_key: bool
-    adapters: list[bytes]
+    adapters: list[bytes] = []
+    """The requests that loaded adapters by their paths, in a checkpoint that has no `files`."""
+    files: dict[str, str] | None = None
+    """As in `Warm`. None in a checkpoint of release 1, which has only the paths."""
+    loaded_adapters: AdapterChanges = {}
     facts: Facts
     ranks: list[Rank]
     keys: Keys = []

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from snapserve.migration.adapters import Adapters
 from snapserve.migration.messages import Facts
 
 
@@ -10,11 +11,14 @@ class Seek(msgspec.Struct, tag=True):
 
     deployment: str
     facts: Facts
-    adapters: list[bytes]
-    """The requests that loaded them."""
+    adapters: Adapters
+    """It loads those that it lacks, if its store has them."""
 
 
 class Offer(msgspec.Struct):
     replica: str
     room: int
     models: list[str]
+    """Without any adapter that has other contents there."""
+    lacking: list[str] = []
+    """The images of adapters that must be sent first."""

@@ -67,7 +67,8 @@ class Bundle:
         for entry, wanted in self.narrowed(parts):
             known = store.lookup(entry.name)
             # What this host knows of an image that it has, such as where to repair it from, stays.
-            if known and known.image == entry.image and _opens(store, entry.image):
+            is_stored = known and known.image == entry.image and _opens(store, entry.image)
+            if is_stored and wanted.header.kind != manifest.FILES:  # Committing those again keeps them from `gc`.
                 continue
             if wanted.header.kind == "engine":
                 engine.change(writer, store, entry.name, functools.partial(engine.with_ranks_of, wanted))

@@ -56,6 +56,23 @@ def test_a_rollout_with_no_room_frees_one_old_replica_at_a_time():
     assert steps(spec(2), [engine("old", State.LEAVING, "old"), *engines[1:]], []) == [Start()]
 
 
+@given(st.integers(1, 4), st.integers(0, 1), st.randoms())
+def test_a_rollout_stays_within_max_replicas_and_takes_away_one_replica_at_most(wanted, spare, random):
+    wishes, names = spec(wanted, max_replicas=wanted + spare), itertools.count(100)
+    wishes.revisions = {"old": None, "new": None}
+    engines = {str(n): engine(str(n), key="old") for n in range(wanted)}
+    for _ in range(50):
+        for step in steps(wishes, list(engines.values()), []):
+            name = str(next(names)) if isinstance(step, Start) else step.replica
+            engines[name] = engine(name, State.STARTING if isinstance(step, Start) else State.LEAVING)
+        assert len(engines) <= wanted + spare
+        assert sum(e.state is State.SERVING for e in engines.values()) >= wanted - 1 + spare
+        if under_way := [e for e in engines.values() if e.state is not State.SERVING]:
+            done = engines.pop(random.choice(under_way).id)
+            engines |= {done.id: engine(done.id)} if done.state is State.STARTING else {}
+    assert [(e.key, e.state) for e in engines.values()] == [("new", State.SERVING)] * wanted
+
+
 ENGINES = st.lists(
     st.tuples(st.sampled_from(State), st.sampled_from(["old", "new"]), st.sampled_from("ab")), max_size=8
 )

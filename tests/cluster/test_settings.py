@@ -48,8 +48,8 @@ def test_what_cannot_be_served_is_refused_with_the_cause(given, cause):
 
 def test_a_config_file_is_spelt_out_and_the_command_line_wins(tmp_path):
     (tmp_path / "vllm.yaml").write_text("max_model_len: 5\nenforce-eager: true\ndtype: half\n")
-    words = Arguments(["--config", "vllm.yaml", "--dtype", "float32"], tmp_path).spelt_out()
-    assert words == ["--max-model-len=5", "--enforce-eager", "--dtype", "float32"]
+    words = Arguments(["--config", "vllm.yaml", "--dtype", "float32"], tmp_path).without()
+    assert words == ["--max-model-len", "5", "--enforce-eager", "--dtype", "float32"]
 
 
 def test_only_variables_that_hold_on_any_node_are_carried():

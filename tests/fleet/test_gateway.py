@@ -1,8 +1,7 @@
 """Faults and rare routes, forced with stand-ins for replicas. `test_warm.py` has the gateway before real ones."""
 
 import asyncio
-import contextlib
-from types import SimpleNamespace
+import json
 
 import aiohttp
 import pytest
@@ -10,62 +9,14 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from snapserve.fleet import routing
-from snapserve.fleet.gateway import Gateway
-from snapserve.fleet.line import Line
+from snapserve.fleet.messages import ADAPTERS_HEADER, ISOLATION_HEADER
+from snapserve.fleet.server_options import ServerOptions
+from snapserve.migration.adapters import Adapter
+from snapserve.migration.messages import Body, End, Head, encode_frames
+from tests.fleet.stand_ins import echo, through_gateway, until
 
 
-class Local(SimpleNamespace):
-    places = property(lambda deployment: deployment.serving)
-    take = property(lambda deployment: deployment.line.take)
-    give_back = property(lambda deployment: deployment.line.give_back)
-
-
-class Replica(SimpleNamespace):
-    __hash__ = object.__hash__
-
-
-@pytest.fixture
-def through_gateway(tmp_path_factory):
-    """Runs `use(client, deployment)` against a gateway whose replicas answer with these handlers. None is dead."""
-
-    async def run(handlers, use):
-        async with contextlib.AsyncExitStack() as stack:
-            replicas = []
-            for number, handler in enumerate(handlers):
-                path = str(tmp_path_factory.mktemp("s") / "http")
-                if handler:
-                    runner = web.ServerRunner(web.Server(handler, handler_cancellation=True))
-                    await runner.setup()
-                    stack.push_async_callback(runner.cleanup)
-                    await web.UnixSite(runner, path).start()
-                session = aiohttp.ClientSession("http://replica", connector=aiohttp.UnixConnector(path))
-                await stack.enter_async_context(session)
-                replica = Replica(id=f"r{number}", state="serving", running=0, capacity=1, models={"m"}, engine=None)
-                replica.session, replica.refresh_models = session, nothing
-                replicas.append(replica)
-            deployment = Local(name="m", models={"m"}, serving=replicas, api_keys=[], migrates=False, on_load=int)
-            deployment.adapters = []
-            deployment.note_adapter = lambda route, body, _: deployment.adapters.append((route, body))
-            deployment.expects_replicas, deployment.limits_replicas, deployment.max_queue = False, False, 2
-            deployment.line = Line(deployment)
-            gateway = Gateway(lambda: [deployment])
-            await gateway.listen(None, 0)
-            stack.push_async_callback(gateway.close)
-            async with aiohttp.ClientSession(gateway.url.removesuffix("/v1")) as client, asyncio.timeout(60):
-                await use(client, deployment)
-
-    return lambda handlers, use: asyncio.run(run(handlers, use))
-
-
-async def nothing():
-    pass
-
-
-async def echo(request):
-    return web.Response(body=request.raw_path.encode() + await request.read())
-
-
-def test_a_request_that_finds_a_dead_replica_goes_to_another(through_gateway):
+def test_a_request_that_finds_a_dead_replica_goes_to_another():
     async def use(client, deployment):
         for _ in range(2):
             response = await client.post("/any/route%20x?a=%26", data=b"\xff body")
@@ -74,7 +25,15 @@ def test_a_request_that_finds_a_dead_replica_goes_to_another(through_gateway):
     through_gateway([None, echo], use)
 
 
-def test_a_stream_that_is_cut_never_looks_complete(through_gateway):
+def test_an_offer_to_upgrade_to_http_2_as_from_java_is_passed_over():
+    async def use(client, deployment):
+        headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
+        assert await (await client.post("/a", data=b"body", headers=headers)).read() == b"/abody"
+
+    through_gateway([echo], use)
+
+
+def test_a_stream_that_is_cut_never_looks_complete():
     async def dying(request):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
@@ -91,7 +50,7 @@ def test_a_stream_that_is_cut_never_looks_complete(through_gateway):
     through_gateway([dying], use)
 
 
-def test_a_client_that_leaves_before_any_answer_is_cancelled(through_gateway):
+def test_a_client_that_leaves_before_any_answer_is_cancelled():
     begun, cancelled = asyncio.Event(), asyncio.Event()
 
     async def slow(request):
@@ -112,7 +71,7 @@ def test_a_client_that_leaves_before_any_answer_is_cancelled(through_gateway):
     through_gateway([slow], use)
 
 
-def test_held_requests_are_served_in_order_and_one_that_leaves_frees_its_place(through_gateway):
+def test_held_requests_are_served_in_order_and_one_that_leaves_frees_its_place():
     bodies = []
 
     async def noting(request):
@@ -143,19 +102,18 @@ def test_held_requests_are_served_in_order_and_one_that_leaves_frees_its_place(t
     through_gateway([noting], use)
 
 
-def test_a_request_that_bypassed_the_line_gives_its_room_to_the_next(through_gateway):
+def test_a_request_that_bypassed_the_line_gives_its_room_to_the_next():
     async def use(client, deployment):
         deployment.limits_replicas = True
         with deployment.line.bypass(deployment.serving[0]):
             asking = asyncio.ensure_future(client.post("/v1/completions"))
-            while not deployment.line.waiting:
-                await asyncio.sleep(0.01)
+            await until(lambda: deployment.line.waiting)
         assert (await asking).status == 200
 
     through_gateway([echo], use)
 
 
-def test_a_stored_response_is_found_on_whichever_replica_has_it(through_gateway):
+def test_a_stored_response_is_found_on_whichever_replica_has_it():
     async def without(request):
         return web.Response(status=404)
 
@@ -165,8 +123,7 @@ def test_a_stored_response_is_found_on_whichever_replica_has_it(through_gateway)
             assert (await client.post("/v1/responses", json={"previous_response_id": "resp_1"})).status == 200
         replicas, deployment.serving, deployment.expects_replicas = deployment.serving, [], True
         asking = asyncio.ensure_future(client.post("/v1/responses", json={"previous_response_id": "resp_1"}))
-        while not deployment.line.waiting:
-            await asyncio.sleep(0.01)
+        await until(lambda: deployment.line.waiting)
         deployment.serving = replicas
         deployment.line.advance()
         assert (await asking).status == 200
@@ -174,23 +131,86 @@ def test_a_stored_response_is_found_on_whichever_replica_has_it(through_gateway)
     through_gateway([without, echo, without], use)
 
 
-def test_an_adapter_is_loaded_on_every_replica_and_kept_for_new_ones(through_gateway):
-    bodies = []
+def test_an_adapter_is_tried_out_on_replicas_until_one_has_its_folder():
+    async def without(request):
+        return web.Response(status=404)
 
     async def loading(request):
-        bodies.append(await request.read())
+        assert request.headers[ADAPTERS_HEADER]
+        return web.Response(text="Success", headers={ADAPTERS_HEADER: '{"a": {"image": "id"}}'})
+
+    async def use(client, deployment):
+        response = await client.post("/v1/load_lora_adapter", data=b"{}")
+        assert await response.text() == "Success" and ADAPTERS_HEADER not in response.headers
+        assert deployment.adapter_changes == [{"a": Adapter("id")}]
+
+    through_gateway([without, loading, without], use)
+
+
+@pytest.mark.parametrize("status", [200, 400])
+def test_a_stream_that_waits_for_a_replica_gets_keep_alives_and_then_its_answer_or_its_error(status):
+    answer = b"data: [DONE]\n\n" if status == 200 else b'{"error": {"code": 400}}'
+
+    async def replica(request):
+        return web.Response(body=encode_frames([Head(status, []), Body(answer), End()]))
+
+    async def use(client, deployment):
+        deployment.options = ServerOptions(keep_alive_seconds=0.01, allowed_origins=("*",))
+        replicas, deployment.serving, deployment.expects_replicas = deployment.serving, [], True
+        deployment.migrates = True
+        response = await client.post("/v1/completions", json={"stream": True}, headers={"Origin": "http://page.test"})
+        assert (response.content_type, response.headers["Access-Control-Allow-Origin"]) == ("text/event-stream", "*")
+        assert await response.content.readuntil(b"\n\n") == b": keep-alive\n\n"
+        deployment.serving = replicas
+        deployment.line.advance()
+        lines = []
+        while answer.strip() not in b"".join(lines):
+            lines.append(await response.content.readline())
+        assert lines[-1].startswith(b"data: ")
+
+    through_gateway([replica], use)
+
+
+def test_a_request_under_which_replicas_vanish_is_refused_after_the_third():
+    seen = []
+
+    async def vanishing(request):
+        seen.append(ISOLATION_HEADER in request.headers)
+        if seen[-1]:  # As a stream, it gets a head as soon as the engine lets it in.
+            await web.StreamResponse().prepare(request)
+            await asyncio.sleep(0.05)
+        request.transport.abort()
         return web.Response()
 
     async def use(client, deployment):
-        await client.post("/v1/load_lora_adapter", data=b"{}")
-        assert bodies == [b"{}"] * 2 and deployment.adapters == [("/v1/load_lora_adapter", b"{}")]
+        for _ in range(2):
+            response = await client.post("/v1/embeddings", json={"input": "a"})
+            assert (response.status, response.headers["x-should-retry"]) == (400, "false")
+        assert seen == [False, False, True]
 
-    through_gateway([loading, loading], use)
+    through_gateway([vanishing] * 5, use)
 
 
-def test_websockets_pass_both_ways(through_gateway):
+def test_only_a_trusted_proxy_can_say_who_the_client_is():
+    async def telling(request):
+        return web.json_response([request.headers.get(f"X-Forwarded-{name}") for name in ("For", "Proto")])
+
+    async def use(client, deployment):
+        headers = {"X-Forwarded-For": "192.0.2.1, 192.0.2.2", "X-Forwarded-Proto": "https"}
+        for proxies, expected in (
+            (("127.0.0.1",), ["192.0.2.2", "https"]),
+            (("127.0.0.0/8", "192.0.2.2"), ["192.0.2.1", "https"]),
+            (("192.0.2.9",), ["127.0.0.1", None]),
+        ):
+            deployment.options = ServerOptions(trusted_proxies=proxies)
+            assert json.loads(await (await client.get("/a", headers=headers)).text()) == expected
+
+    through_gateway([telling], use)
+
+
+def test_websockets_pass_both_ways():
     async def shouting(request):
-        socket = web.WebSocketResponse()
+        socket = web.WebSocketResponse(protocols=["realtime"])
         await socket.prepare(request)
         async for message in socket:
             await socket.send_str(message.data.upper())
@@ -198,21 +218,12 @@ def test_websockets_pass_both_ways(through_gateway):
 
     async def use(client, deployment):
         for route in ("/v1/realtime?model=m", "/ping"):  # The second does not go through the queue.
-            async with client.ws_connect(route) as socket:
+            async with client.ws_connect(route, protocols=["other", "realtime"]) as socket:
+                assert socket.protocol == "realtime"
                 await socket.send_str("hello")
                 assert await socket.receive_str() == "HELLO"
 
     through_gateway([shouting], use)
-
-
-def test_a_form_is_routed_by_its_model_field(through_gateway):
-    async def use(client, deployment):
-        for model, expected in (("m", 200), ("other", 404)):
-            form = aiohttp.FormData({"model": model})
-            form.add_field("file", b"\r\n--audio", filename="model")
-            assert (await client.post("/v1/audio/transcriptions", data=form)).status == expected
-
-    through_gateway([echo], use)
 
 
 def test_merged_metrics_are_one_valid_page():

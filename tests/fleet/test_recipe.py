@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 
+from snapserve.fleet import option_files
+from snapserve.fleet.arguments import Arguments
 from snapserve.fleet.messages import Warm
 from snapserve.fleet.recipe import Recipe
 from snapserve.snapshot import source
@@ -25,6 +27,7 @@ def recipe(store, tmp_path):
                 name=folder.name,
                 image=image.id,
                 arguments=list(arguments),
+                files=option_files.store_all(store, Arguments(arguments), folder),
                 api_keys=[],
                 gpus=[],
                 timeout=1,
@@ -59,9 +62,17 @@ def test_any_other_difference_needs_a_new_engine(recipe, difference):
     assert recipe().family != recipe(**OTHERS[difference]).family
 
 
-def test_one_relative_path_in_two_folders_is_two_settings(recipe):
-    settings = {"files": {"t.jinja": "hello"}, "arguments": ["--chat-template", "t.jinja"]}
-    assert recipe(**settings).family != recipe(**settings).family
+def test_a_file_that_an_argument_names_counts_by_its_content(recipe, tmp_path):
+    made = []
+    for text in ("hello", "hello", "edited"):
+        (tmp_path / "t.jinja").write_text(text)
+        made.append(recipe(arguments=["--chat-template", str(tmp_path / "t.jinja"), "--served-model-name", "m"]))
+    first, same, edited = made
+    assert first.family == same.family != edited.family and first.facts == same.facts != edited.facts
+
+
+def test_a_config_with_infinity_is_read(recipe):
+    assert "--dtype=float32" in recipe(time_step_limit=[0.0, float("inf")]).command(None, "socket")
 
 
 def test_caches_are_found_whatever_the_hosts_address_and_paths(recipe):

@@ -160,7 +160,11 @@ class TestOnePool:
             assert tokens(fleet.url, name, PROMPT) == built.tokens[weights]
             assert ask(fleet.url, "/v1/completions", {"model": name, "prompt": "t1"})["model"] == name
             with request(fleet.url, "/metrics") as page:
-                assert set(re.findall(r'model_name="(.*?)"', page.read().decode())) == {name}
+                text = page.read().decode()
+            assert set(re.findall(r'model_name="(.*?)"', text)) == {name}
+            # Its canary and those two requests, and none of the other deployment's.
+            for counter in ("request_success_total", "e2e_request_latency_seconds_count"):
+                assert sum(map(float, re.findall(rf"^vllm:{counter}{{.*}} (\S+)$", text, re.M))) == 3
             fleet.snapserve("scale", name, 0)
         fleet.snapserve("stop", "new")
         assert [(r["pid"], r["deployment"]) for r in in_state(fleet.snapserve, "standby")] == [(standby["pid"], "m")]

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
+import numpy as np
 import psutil
 import pytest
 
@@ -26,6 +27,7 @@ from tests.checkpoints import flip_byte, llama_tensors, place_of, write_llama
 from tests.command import Command, ask, metrics, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
 from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_tokens
+from tests.hub_models import MINILM
 from tests.images import engine_names, swap_tensors
 from tests.plugin import engines
 
@@ -272,6 +274,17 @@ def test_an_embedding_model_has_a_canary_too(snapserve, built):
     with Image(Store(snapserve.home), replica["image"]) as image:
         assert image.header.canary.route == "/pooling" and len(image.header.canary.values) == 256
     assert len(ask(report["url"], "/v1/embeddings", {"model": "e", "input": "t5 t6"})["data"][0]["embedding"]) == 256
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only on a CPU does snapserve choose the length")
+def test_a_real_embedding_model_gets_its_own_length_and_a_longer_one_is_refused_with_the_cause(snapserve):
+    said = snapserve("warm", MINILM, *OPTIONS, "--", "--max-model-len", 512, code=1).stderr
+    assert "max_model_len (512) is greater than the derived" in said
+    url = snapserve.json("warm", MINILM, *OPTIONS)["url"]
+    texts = ["A cat sleeps.", "The kitten is napping.", "Interest rates rose."]
+    cat, kitten, rates = (each["embedding"] for each in ask(url, "/v1/embeddings", {"input": texts})["data"])
+    assert np.dot(cat, kitten) > 0.5 > 0.2 > np.dot(cat, rates)
+    assert ask(url, "/v1/models")["data"][0]["max_model_len"] == 256
 
 
 def test_two_swapped_tensors_fail_the_canary(snapserve, built):

@@ -12,6 +12,8 @@ from pathlib import Path
 
 FOLDER = Path(os.environ.get("SNAPSERVE_HOME", ""), "levers")
 _taken = []
+CRASHING_LENGTH = 77
+"""A request with this `max_tokens` crashes its engine in mid-answer."""
 
 
 def pulled(lever):
@@ -24,6 +26,13 @@ def before(owner, name, hook):
 
 
 def on_schedule(scheduler, *_):
+    for request in scheduler.running:
+        if request.max_tokens == CRASHING_LENGTH and request.num_output_tokens > 20:
+            raise RuntimeError("a bug that one request sets off")
+    while scheduler.running and pulled("deadlock"):
+        time.sleep(0.5)
+    while scheduler.running and pulled("long step"):
+        pass
     if pulled("slow"):
         # Slower still near a long answer's end, so that on a busy machine it does not end before its test acts.
         is_ending = any(r.max_tokens > 100 and r.max_tokens - r.num_output_tokens < 60 for r in scheduler.running)
@@ -67,6 +76,8 @@ def on_scatter(pages, parcel, blocks):
 def __getattr__(name):
     if name != "Levers":
         raise AttributeError(name)
+    if pulled("no start"):
+        raise RuntimeError("this engine cannot start")
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -95,7 +106,9 @@ def gated(step, real):
 
 
 if __name__ == "__main__":
-    from snapserve.fleet import daemon, migration
+    from snapserve.fleet import daemon, hangs, migration, replica
 
+    if os.environ.get("IMPATIENT_AGENT"):
+        hangs.IDLE_SECONDS, replica._QUICK_RESTARTS, replica._LONGEST_DELAY = 4, 1, 1
     migration.STEPS.update({step: gated(step, real) for step, real in migration.STEPS.items()})
     daemon.main(Path(sys.argv[1]))

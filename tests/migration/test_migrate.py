@@ -14,7 +14,6 @@ import pytest
 import snapserve
 from snapserve.fleet.messages import MIGRATION_ROUTE
 from snapserve.migration.messages import STREAM_HEADER
-from tests.checkpoints import write_adapter
 from tests.command import ask, metrics, request, status, wait_until
 from tests.conftest import HAS_GPU
 from tests.migration.hosts import LORA, TEXT, Client, chat, completion, finished, kill, tuned, under_way, undisturbed
@@ -287,12 +286,3 @@ def test_waiting_and_half_prefilled_requests_move_with_their_adapter_at_tensor_p
         whole = sum(answer[1]["total_tokens"] for answer in expected)
         assert sum(host.scheduled(report["destination"])) / ranks < whole - len(TEXT) - 4 * 15
         host.assert_nothing_leaks()
-        if HAS_GPU:
-            return
-
-        host("scale", 2)
-        write_adapter(tmp_path / "other", seed=5)
-        (tmp_path / "other/adapter_model.safetensors").replace(tmp_path / "adapter/adapter_model.safetensors")
-        kill(host.in_state("serving")[0])
-        wait_until(lambda: sum(replica.restarts for replica in host.in_state("serving")))
-        assert "they differ in adapter tuned" in host("migrate", source, "--to", report["destination"], code=3).stderr

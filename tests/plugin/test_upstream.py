@@ -2,10 +2,15 @@
 
 import importlib.util
 import inspect
+import re
 import threading
 
 import pytest
 
+from snapserve.fleet import option_files
+from snapserve.fleet.arguments import Arguments
+from snapserve.fleet.server_options import ServerOptions
+from snapserve.fleet.vllm_options import SPELLINGS
 from tests.checkpoints import write_llama
 
 pytestmark = pytest.mark.vllm
@@ -59,6 +64,50 @@ def test_warm_up_counts_as_over_only_once_it_has_begun_and_ended():
     assert answers == [False, False, True]
 
 
+@pytest.fixture(scope="module")
+def parser():
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return make_arg_parser(FlexibleArgumentParser())
+
+
+def test_our_list_of_options_is_that_of_vllms_parser(parser):
+    def full_name(flag, action):
+        name = next(option for option in action.option_strings if option.startswith("--"))[2:]
+        return f"no-{name}" if flag in getattr(action, "negative_option_strings", ()) else name
+
+    assert {flag: full_name(flag, action) for flag, action in parser._option_string_actions.items()} == SPELLINGS
+
+
+def test_vllm_reads_the_same_from_our_words_as_from_the_users(parser, tmp_path):
+    (config := tmp_path / "c.yaml").write_text(
+        "max_model_len: 4k\nenforce-eager: true\nenable-prefix-caching: false\ndisable-log-stats: false\nseed: 1\n"
+        "served-model-name: [a, b]\nhf-overrides: {a: {b: true}}\nmiddleware: x.A\nchat-template: '- {{ a }}'\n"
+    )
+    words = ["--config", str(config), "--seed", "-1", "--tensor-parallel=2", "-O1", "-qfp8", "--middleware", "y.B"]
+    words += ["-cc.cudagraph_capture_sizes+", "1,2", "-cc.mode=0", "--disable-chunked-prefill", "--root-path="]
+    ours = Arguments(words).without()
+    assert repr(parser.parse_args(ours)) == repr(parser.parse_args(words))
+
+
+def test_the_gateway_has_vllms_defaults_for_cors(parser):
+    ours, theirs = ServerOptions(), parser.parse_args([])
+    for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+        assert list(getattr(ours, name)) == getattr(theirs, name)
+    assert ours.allow_credentials == theirs.allow_credentials
+
+
+def test_every_option_that_may_name_a_file_is_stored_refused_or_known_not_to_shape_answers(parser):
+    names = {
+        name for name in SPELLINGS.values() if re.search(r"(path|file|dir|template|plugin|model|tokenizer)$", name)
+    }
+    names -= {name for name in names if parser._option_string_actions[f"--{name}"].nargs == 0}
+    refused = {"model", "ssl-keyfile", "ssl-certfile"}
+    of_no_answer = {"allowed-local-media-path", "download-dir", "mm-encoder-fp8-scale-save-path", "root-path"}
+    assert names - option_files.KINDS.keys() == refused | of_no_answer | {"io-processor-plugin"}
+
+
 def test_registering_twice_is_harmless():
     from vllm.config import LoadConfig
     from vllm.model_executor.model_loader import get_model_loader
@@ -83,11 +132,13 @@ def test_what_the_gpu_worker_and_the_parent_count_on_is_there():
 
 def test_the_routes_that_clients_must_not_reach_keep_their_names():
     from vllm.entrypoints.serve.checkpoint.api_router import router as checkpoint
+    from vllm.entrypoints.serve.dev.sleep.api_router import router as sleep
     from vllm.entrypoints.serve.elastic_ep.api_router import router as elastic
 
     from snapserve_vllm import upstream
 
-    posted = {route.path for router in (checkpoint, elastic) for route in router.routes if "POST" in route.methods}
+    routers = (checkpoint, elastic, sleep)
+    posted = {route.path for router in routers for route in router.routes if "POST" in route.methods}
     assert posted == {*upstream.STOPPING_ROUTES, "/is_scaling_elastic_ep"}
 
 

@@ -1,0 +1,75 @@
+"""Loading, unloading and resolving LoRA adapters at the gateway.
+
+One replica tries the request out. It stores the adapter, gives vLLM's own answer, says what would change, and undoes
+that. The deployment then makes the change on all its replicas, by content.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Sequence
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from yarl import URL
+
+from snapserve.errors import SnapserveError
+from snapserve.fleet import refusals, relay
+from snapserve.fleet.call import Call
+from snapserve.fleet.messages import ADAPTERS_HEADER, LOAD_ADAPTER, RESOLVE_ROUTE, UNLOAD_ADAPTER
+from snapserve.fleet.places import Place, Service
+from snapserve.fleet.refusals import Refusal
+from snapserve.fleet.relay import Question
+from snapserve.migration.adapters import AdapterChanges
+
+_SAGEMAKER_ROUTE = "/adapters"
+
+
+def is_change(call: Call) -> bool:
+    if call.request.method == "DELETE":
+        return call.route.startswith(f"{_SAGEMAKER_ROUTE}/")
+    return call.request.method == "POST" and call.route in (LOAD_ADAPTER, UNLOAD_ADAPTER, _SAGEMAKER_ROUTE)
+
+
+async def change(call: Call, deployment: Service) -> web.Response:
+    # Replicas must not be left disagreeing because the client went away.
+    return await asyncio.shield(_try_and_apply(call.question(), deployment))
+
+
+async def resolve(name: str, deployments: Sequence[Service]) -> Service | None:
+    """The deployment whose LoRA resolvers have found and loaded an adapter of this name."""
+    for deployment in (each for each in deployments if each.options.resolver_models):
+        body = json.dumps({"name": name, "models": deployment.options.resolver_models}).encode()
+        response = await asyncio.shield(_try_and_apply(Question("POST", URL(RESOLVE_ROUTE), {}, body), deployment))
+        if response.status == 200:
+            return deployment
+        if response.status != 404:
+            raise Refusal(400, f"LoRA adapter '{name}' was found but could not be loaded.")
+    return None
+
+
+async def _try_and_apply(question: Question, deployment: Service) -> web.Response:
+    tried: list[object] = []
+    response = None
+
+    def suits(replica: Place) -> bool:
+        return replica.session not in tried and replica in deployment.serving
+
+    async with deployment.adapter_lock:
+        # On a cluster, the adapter's folder may be on some nodes only.
+        while response is None or (response.status == 404 and any(map(suits, deployment.serving))):
+            if (replica := await deployment.take(suits)) is None:
+                raise refusals.no_replica([deployment.name])
+            tried.append(replica.session)
+            try:
+                with contextlib.suppress(relay.NoAnswer, aiohttp.ClientError):
+                    response = await relay.copy_of(await relay.send(replica.session, question, {ADAPTERS_HEADER: "1"}))
+            finally:
+                deployment.give_back(replica)
+        if changes := msgspec.json.decode(response.headers.pop(ADAPTERS_HEADER, "{}"), type=AdapterChanges):
+            try:
+                await deployment.change_adapters(changes)
+            except SnapserveError as error:
+                raise Refusal(500, str(error)) from None
+    return response

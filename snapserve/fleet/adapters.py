@@ -1,0 +1,27 @@
+"""The LoRA adapters that a deployment's clients have loaded and unloaded."""
+
+import contextlib
+
+from snapserve.migration.adapters import AdapterChanges, images_of
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.store import Store
+
+
+class RuntimeAdapters:
+    """All revisions of a deployment share one, so that a rollout keeps them. It holds a lease on each image."""
+
+    def __init__(self, store: Store) -> None:
+        self.changes: AdapterChanges = {}
+        """What differs from `--lora-modules`. It is replaced, and never changed in place."""
+        self._store, self._leases = store, contextlib.ExitStack()
+
+    def set(self, changes: AdapterChanges) -> None:
+        """Changes nothing if the store lacks one of the images."""
+        with contextlib.ExitStack() as leases:
+            for image in images_of(changes):
+                leases.enter_context(Image(self._store, image))
+            self._leases.close()
+            self.changes, self._leases = changes, leases.pop_all()
+
+    def close(self) -> None:
+        self._leases.close()
