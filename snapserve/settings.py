@@ -38,6 +38,11 @@ def gpu_direct() -> bool:
     return _is_on("SNAPSERVE_GPU_DIRECT")
 
 
+def trusts_network() -> bool:
+    """Whether weights and KV blocks may cross the network unencrypted."""
+    return _is_on("SNAPSERVE_TRUSTED_NETWORK")
+
+
 def publishes() -> bool:
     """Whether new engine images go to the buckets among the remotes."""
     return _is_on("SNAPSERVE_PUBLISH")

@@ -48,7 +48,7 @@ from_option = click.option(
 )
 _trust_options = options(
     token_option,
-    click.option("--tls-cert", type=_FILE, help="A PEM key and certificate: use only TLS. Also SNAPSERVE_TLS_CERT."),
+    click.option("--tls-cert", type=_FILE, help="A PEM key and certificate: no RDMA. Also SNAPSERVE_TLS_CERT."),
 )
 _place_options = options(
     click.option("--rack", default="", help="This host's rack. Chains stay inside one."),
@@ -58,7 +58,7 @@ transport_option = click.option(
     "--transport",
     type=click.Choice(["auto", "rdma", "tcp"]),
     default="auto",
-    help="By default each link uses RDMA if both ends can.",
+    help="By default each link uses RDMA if both ends can. For KV blocks, both need SNAPSERVE_TRUSTED_NETWORK=1.",
 )
 
 

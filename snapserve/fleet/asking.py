@@ -13,11 +13,12 @@ def peers(nodes: list[str], token_file: Path | None = None, transport: str = "au
     if not nodes:
         return None
     from snapserve.multicast import addresses, trust
+    from snapserve.multicast.transport import kv_transport
 
     for node in nodes:
         addresses.parse(node)
     trusted = trust.Trust.configured(token_file)
-    return Peers(nodes, trusted.token, trusted.needs_tls, transport)
+    return Peers(nodes, trusted.token, trusted.trusts_network, kv_transport(transport, trusted.trusts_network))
 
 
 def migrate(

@@ -162,4 +162,5 @@ def _rdma() -> list[Finding]:
         cards.depth()
     except cards.NoRdma as error:
         return [memlock, Finding("RDMA", OFF, f"Transfers use TCP, because {error}.")]
-    return [memlock, Finding("RDMA", OK, f"{names}.")]
+    kv_blocks = "" if settings.trusts_network() else " KV blocks use it only with SNAPSERVE_TRUSTED_NETWORK=1."
+    return [memlock, Finding("RDMA", OK, f"{names}.{kv_blocks}")]

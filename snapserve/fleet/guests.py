@@ -115,7 +115,7 @@ class _Stay:
         self._ranks = Ranks(messages.decode(_post(self.entrance, messages.encode(messages.Describe())), Layout))
         self._sizes = (description := self._ranks.describe()).block_sizes
         self.parcels = [Parcel.blank(Contents(size, [], True)) for size in self._sizes]
-        if settings.gpu_direct() and not description.obstacle:
+        if settings.gpu_direct() and self._trust.trusts_network and not description.obstacle:
             try:
                 self.landings = landings.Landings(self._ranks.open_landings())
             except SnapserveError as error:

@@ -2,19 +2,20 @@
 
 import msgspec
 
+from snapserve import settings
+
 
 class Peers(msgspec.Struct, frozen=True):
     """Other hosts' nodes, and how to prove oneself to them."""
 
     addresses: list[str]
     token: bytes
-    needs_tls: bool
+    trusts_network: bool
     transport: str
 
 
 def of_cluster(token: bytes) -> Peers:
     """For a process of a cluster, which gets each node's address from the coordinator."""
     from snapserve.multicast.transport import AUTO
-    from snapserve.multicast.trust import Trust
 
-    return Peers([], token, Trust.configured().needs_tls, AUTO)
+    return Peers([], token, settings.trusts_network(), AUTO)

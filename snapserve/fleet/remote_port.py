@@ -19,7 +19,7 @@ _BESIDE_BLOCKS = messages.Follow | messages.Survey | messages.Upcoming
 
 
 def trust_of(peers: Peers) -> Trust:
-    return Trust(peers.token, needs_tls=peers.needs_tls)
+    return Trust(peers.token, trusts_network=peers.trusts_network)
 
 
 class RemotePort:

@@ -3,15 +3,17 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
+
 from snapserve.memory.pages import round_up, view
 from snapserve.migration.landings import Landings, chunk_name
 from snapserve.migration.messages import Fill, Lane, Visit, decode, encode
 from snapserve.migration.offers import Seek
 from snapserve.migration.parcel import Parcel
 from snapserve.multicast import lanes, trust
-from snapserve.multicast.messages import Cancel, Guest, Open
+from snapserve.multicast.messages import Cancel, Guest, Open, Plain
 from snapserve.multicast.rdma import Rdma
-from snapserve.multicast.transport import TCP
+from snapserve.multicast.transport import TCP, kv_transport
 from snapserve.multicast.wire import PeerError, Wire
 from snapserve.snapshot.manifest import CHUNK
 
@@ -107,11 +109,16 @@ def _chunks(parcels: list[Parcel], fill: Fill) -> _Chunks:
     return _Chunks(parcels[fill.rank].mapping.address + fill.start, fill.end - fill.start)
 
 
+def _as_allowed(fill: Fill, wire: Wire) -> Fill:
+    return msgspec.structs.replace(fill, transport=kv_transport(fill.transport, wire.plain is Plain.BULK))
+
+
 def give(wire: Wire, parcels: list[Parcel], fill: Fill) -> str:
     """Returns when it has arrived, with the transport that was used."""
+    fill = _as_allowed(fill, wire)
     with (chunks := _chunks(parcels, fill)).closing:
         if fill.transport == TCP:  # Asking for each chunk would take longer than a last copy's bytes do.
-            wire.send(Guest(encode(fill)), chunks.whole)
+            wire.send_bulk(Guest(encode(fill)), chunks.whole)
         else:
             say(wire, fill)
             lanes.serve(wire, chunks, wire.receive(Open))
@@ -120,10 +127,10 @@ def give(wire: Wire, parcels: list[Parcel], fill: Fill) -> str:
 
 def take(wire: Wire, parcels: list[Parcel], patience: float = 0, landings: Landings | None = None) -> tuple[str, int]:
     """What one `give` sends. Returns the transport that was used, and the bytes."""
-    fill: Fill = decode(hear(wire, patience), Fill)
+    fill = _as_allowed(decode(hear(wire, patience), Fill), wire)
     with (chunks := _chunks(parcels, fill)).closing:
         if (used := fill.transport) == TCP:
-            wire.read_into(chunks.whole)
+            wire.read_bulk(chunks.whole)
         else:
             agreed, _ = lanes.agree_as_receiver(wire, chunks, Open("blocks", ["0" * 64], fill.lane), fill.transport)
             with contextlib.closing(agreed):

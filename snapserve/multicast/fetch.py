@@ -1,7 +1,6 @@
 """Fetching what one host lacks: from its upstream on several lanes, and from the next when that one fails."""
 
 import contextlib
-import dataclasses
 import itertools
 import threading
 import time
@@ -72,7 +71,7 @@ class Fetch:
         on_disk = stock.on_disk()
         self._stored, self.backlog = np.flatnonzero(on_disk).tolist(), Backlog(np.flatnonzero(~on_disk).tolist())
         self._missing, self._received = int(stock.table.sizes[~on_disk].sum()), 0
-        self._route = Route([], AUTO, False)
+        self._route = Route([], AUTO)
         self._lanes: dict[_Lane, threading.Thread] = {}
         self._numbers = itertools.count()
         self._failures: dict[str, SnapserveError] = {}
@@ -195,8 +194,7 @@ class Fetch:
     def _run_lane(self, lane: _Lane) -> None:
         stock, route = self._stock, self._route
         try:
-            trusted = dataclasses.replace(self._trust, needs_tls=self._trust.needs_tls or route.tls)
-            with trust.connect(lane.address, trusted) as wire:
+            with trust.connect(lane.address, self._trust) as wire:
                 lane.wire = wire
                 request = Open(self._transfer, self._images, next(self._numbers))
                 transport, reason = lanes.agree_as_receiver(wire, stock, request, route.transport)

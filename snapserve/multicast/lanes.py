@@ -12,7 +12,7 @@ import msgspec
 from snapserve.errors import InputError
 from snapserve.multicast import cards
 from snapserve.multicast.cards import NoRdma
-from snapserve.multicast.messages import Cancel, Endpoint, Got, Have, Lacking, Open, Opened, Waiting, Want
+from snapserve.multicast.messages import Cancel, Endpoint, Got, Have, Lacking, Open, Opened, Plain, Waiting, Want
 from snapserve.multicast.rdma import Rdma
 from snapserve.multicast.stock import NotHere
 from snapserve.multicast.transport import RDMA, TCP, Slots, Tcp, Transport
@@ -106,8 +106,8 @@ def agree_as_receiver(wire: Wire, stock: Slots, request: Open, wish: str) -> tup
     reason = None
     try:
         if wish != TCP:
-            if wire.is_encrypted and wish != RDMA:
-                raise NoRdma("TLS is on, and RDMA is not encrypted")
+            if wire.plain is Plain.NOTHING and wish != RDMA:
+                raise NoRdma("one end was given a TLS certificate, and RDMA is not encrypted")
             cards.cards(), cards.depth()
     except NoRdma as error:
         reason = str(error)

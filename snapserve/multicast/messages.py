@@ -1,10 +1,11 @@
 """Everything that crosses a node's socket. `docs/multicast.md` says in what order."""
 
+import enum
 from typing import Annotated
 
 import msgspec
 
-VERSION = 1
+VERSION = 2
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Word = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 Digest = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
@@ -19,15 +20,28 @@ class _Tagged(msgspec.Struct, tag=True, frozen=True):
 # Opening a connection.
 
 
+class Plain(enum.IntEnum):
+    """What a host lets cross the network unencrypted. A connection takes the lesser of its two ends."""
+
+    NOTHING = 0
+    WEIGHTS_OVER_RDMA = 1
+    BULK = 2
+    """Weights and KV blocks, over RDMA or TCP."""
+
+
 class Hello(_Tagged, frozen=True):
+    """The one message before TLS. Its fields never change, so that every release can read the version."""
+
     version: int
     nonce: Digest
-    tls: bool
+    tls: bool = True
+    """Never read: TLS always follows."""
 
 
 class Proof(_Tagged, frozen=True):
     nonce: Digest
     mac: Digest
+    plain: Plain
 
 
 class Refusal(_Tagged, frozen=True):
@@ -86,7 +100,6 @@ class Route(_Tagged, frozen=True):
 
     upstreams: list[Annotated[list[str], msgspec.Meta(min_length=1, max_length=16)]]
     transport: str
-    tls: bool
 
 
 class Rejoin(_Tagged, frozen=True):

@@ -87,7 +87,7 @@ def fetched(
             fetch = Download(stock, offer.bucket, offer.bundle.images)
         else:
             fetch = Fetch(stock, secrets.token_hex(16), offer.bundle.images, offer.trusted)
-            fetch.route(Route(offer.upstreams, transport, offer.trusted.needs_tls))
+            fetch.route(Route(offer.upstreams, transport))
         outcome.lacked = fetch.progress().missing
 
         def report() -> None:

@@ -134,11 +134,11 @@ class Push:
                     (h, port) for host, port in places for h in (hosts if host in ("0.0.0.0", "::") else [host])
                 ]
                 self._addresses[SOURCE] = [addresses.join(*place) for place in spelt_out][:16]
-                self._watch(transport, self._trust.needs_tls, on_change)
+                self._watch(transport, on_change)
 
-    def _watch(self, transport: str, tls: bool, on_change: Callable[[Outcome], None]) -> None:
+    def _watch(self, transport: str, on_change: Callable[[Outcome], None]) -> None:
         pace, started = Pace(self.plan), time.monotonic()
-        self._route(transport, tls)
+        self._route(transport)
         while any(outcome.seconds is None and not outcome.error for outcome in self.outcomes):
             target, news = self._news.get()
             outcome, now = target.outcome, time.monotonic()
@@ -157,7 +157,7 @@ class Push:
             for name in verdict.slow_senders:
                 self._targets[name].outcome.notes.append("sends slowly, and was routed around")
             if verdict.moved or isinstance(news, Exception):
-                self._route(transport, tls)
+                self._route(transport)
 
     def _fail(self, name: str, error: str, pace: Pace) -> None:
         target = self._targets[name]
@@ -167,10 +167,10 @@ class Push:
         pace.remove(name)
         self._addresses.pop(name, None)
 
-    def _route(self, transport: str, tls: bool) -> None:
+    def _route(self, transport: str) -> None:
         for name in self._addresses.keys() & self._targets.keys():
             upstreams = [self._addresses[other] for other in self.plan.upstreams(name) if other in self._addresses]
-            if self._routes.get(name) != (route := Route(upstreams, transport, tls)):
+            if self._routes.get(name) != (route := Route(upstreams, transport)):
                 self._routes[name] = route
                 self._targets[name].orders.put(route)
 

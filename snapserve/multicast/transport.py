@@ -3,10 +3,21 @@
 import contextlib
 from typing import Protocol
 
+from snapserve.errors import InputError
 from snapserve.multicast.messages import Got, Have
 from snapserve.multicast.wire import Wire
 
 AUTO, TCP, RDMA = "auto", "tcp", "rdma"
+
+
+def kv_transport(wish: str, trusts_network: bool) -> str:
+    """The transport that KV blocks may take."""
+    if wish == RDMA and not trusts_network:
+        raise InputError(
+            "KV blocks take RDMA only on a trusted network, because RDMA is not encrypted. "
+            "Set SNAPSERVE_TRUSTED_NETWORK=1 on both hosts, or leave out `--transport rdma`."
+        )
+    return wish if trusts_network else TCP
 
 
 class Slots(Protocol):
@@ -52,7 +63,7 @@ class Transport(Protocol):
 
 
 class Tcp:
-    """Straight between the socket and the slot."""
+    """Through TLS, or on a trusted network straight between the socket and the slot."""
 
     name, depth = TCP, 4
 
@@ -60,7 +71,7 @@ class Tcp:
         self._wire, self._stock = wire, stock
 
     def give(self, slot: int, chunk: int) -> bool:
-        self._wire.send(Have(), self._stock.bytes_in(slot, chunk))
+        self._wire.send_bulk(Have(), self._stock.bytes_in(slot, chunk))
         self._stock.release(slot)
         return True
 
@@ -68,7 +79,7 @@ class Tcp:
         pass
 
     def begin(self, have: Have, slot: int, chunk: int) -> bool:
-        self._wire.read_into(self._stock.bytes_in(slot, chunk))
+        self._wire.read_bulk(self._stock.bytes_in(slot, chunk))
         return True
 
     def finish(self) -> None:

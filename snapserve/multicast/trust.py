@@ -1,19 +1,22 @@
-"""Opening a connection: both ends prove that they hold the token, and neither sends it."""
+"""Opening a connection: inside TLS, both ends prove that they hold the token, and neither sends it.
+
+The proofs cover the node's certificate, so they fail if anybody in the middle shows another.
+"""
 
 import contextlib
 import hmac
 import os
 import secrets
 import socket
-import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from blake3 import blake3
 
+from snapserve import settings
 from snapserve.errors import InputError, SnapserveError
-from snapserve.multicast import addresses, frames
-from snapserve.multicast.messages import VERSION, Hello, Proof, Refusal
+from snapserve.multicast import addresses, frames, tls
+from snapserve.multicast.messages import VERSION, Hello, Plain, Proof, Refusal
 from snapserve.multicast.wire import SILENCE_SECONDS, PeerError, Wire
 
 _SHORTEST_TOKEN = 16  # Whoever sees a handshake can try guesses offline.
@@ -24,9 +27,15 @@ HOW = "Set the same SNAPSERVE_TOKEN, or --token-file, on every host."
 class Trust:
     token: bytes = field(default=b"", repr=False)
     certificate: Path | None = None
-    """A PEM file with a key and a certificate. With it, this host's node speaks only TLS."""
-    needs_tls: bool = False
-    """Of the nodes that this host connects to."""
+    """A PEM file with a key and a certificate. Without one, this host's node makes its own."""
+    trusts_network: bool = False
+
+    @property
+    def plain(self) -> Plain:
+        if self.trusts_network:
+            return Plain.BULK
+        # Whoever gives a certificate has asked for encryption, which RDMA lacks.
+        return Plain.NOTHING if self.certificate else Plain.WEIGHTS_OVER_RDMA
 
     @classmethod
     def configured(cls, token_file: Path | None = None, certificate: Path | None = None) -> "Trust":
@@ -37,40 +46,28 @@ class Trust:
             )
         if not certificate and (path := os.environ.get("SNAPSERVE_TLS_CERT")):
             certificate = Path(path)
-        return cls(token.removeprefix(b"\xef\xbb\xbf"), certificate, needs_tls=certificate is not None)
+        return cls(token.removeprefix(b"\xef\xbb\xbf"), certificate, settings.trusts_network())
 
 
 class Door:
     """The node's side."""
 
     def __init__(self, trust: Trust) -> None:
-        self._token, self._context, self._certificate = trust.token, None, b""
-        if trust.certificate:
-            self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            self._context.minimum_version, self._context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
-            try:
-                self._context.load_cert_chain(trust.certificate, password=b"")
-            except OSError as error:
-                raise InputError(
-                    f"{trust.certificate} is not a PEM file with an unencrypted key and its certificate: {error}"
-                ) from None
-            text = trust.certificate.read_text(errors="replace")
-            self._certificate = ssl.PEM_cert_to_DER_cert(
-                text[text.index(ssl.PEM_HEADER) : text.index(ssl.PEM_FOOTER) + len(ssl.PEM_FOOTER)]
-            )
+        self._token, self._plain = trust.token, trust.plain
+        self._context, self._certificate = tls.server_context(trust.certificate)
 
     def admit(self, wire: Wire, connection: socket.socket) -> None:
         nonce, is_own = secrets.token_bytes(32), bool(self._token) or addresses.owner(connection) == os.getuid()
-        wire.send(Hello(VERSION, nonce, self._context is not None))
-        if self._context:
-            wire.encrypt(self._context, server_side=True)
+        wire.send(Hello(VERSION, nonce))
+        wire.start_tls(self._context, server_side=True)
         proof = wire.receive(Proof)
         keys = _Keys(self._token, nonce + proof.nonce + self._certificate)
         if not (hmac.compare_digest(proof.mac, keys["caller's proof"]) and is_own):
             cause = "The token is wrong." if is_own else "This node has no token, so only its own user may connect."
             wire.send(Refusal(f"{cause} {HOW}", InputError.exit_code))
             raise PeerError(f"{wire.peer} was refused: {cause}")
-        wire.send(Proof(nonce, keys["node's proof"]))
+        wire.send(Proof(nonce, keys["node's proof"], self._plain))
+        wire.plain = min(self._plain, proof.plain)
         wire.outgoing, wire.incoming = frames.Direction(keys["from the node"]), frames.Direction(keys["to the node"])
 
 
@@ -88,23 +85,22 @@ def connect(address: str, trust: Trust) -> Wire:
             raise PeerError(
                 f"{address} cannot be reached: {error.strerror or error}. Is `snapserve node` running there?"
             ) from None
-        hello, certificate = wire.receive(Hello), b""
+        hello = wire.receive(Hello)
         if not trust.token and addresses.owner(connection) != os.getuid():
             raise InputError(f"The node at {address} belongs to another user, and there is no token. {HOW}")
         if hello.version != VERSION:
-            raise SnapserveError(f"{address} speaks protocol {hello.version}, and this release {VERSION}. Upgrade one.")
-        if hello.tls:
-            # The proofs cover the certificate, so the token vouches for it and no authority is needed.
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            certificate = wire.encrypt(context, server_side=False)
-        elif trust.needs_tls:
-            raise InputError(f"{address} does not speak TLS. Start its node with --tls-cert.")
+            raise SnapserveError(
+                f"{address} speaks protocol {hello.version}, and this release {VERSION}. "
+                "Install the same snapserve on both hosts, and restart their nodes."
+            )
+        certificate = wire.start_tls(tls.client_context(), server_side=False)
         nonce = secrets.token_bytes(32)
         keys = _Keys(trust.token, hello.nonce + nonce + certificate)
-        wire.send(Proof(nonce, keys["caller's proof"]))
-        if not hmac.compare_digest(wire.receive(Proof).mac, keys["node's proof"]):
+        wire.send(Proof(nonce, keys["caller's proof"], trust.plain))
+        proof = wire.receive(Proof)
+        if not hmac.compare_digest(proof.mac, keys["node's proof"]):
             raise InputError(f"{address} does not hold the token. {HOW}")
+        wire.plain = min(trust.plain, proof.plain)
         wire.outgoing, wire.incoming = frames.Direction(keys["to the node"]), frames.Direction(keys["from the node"])
         undo.pop_all()
     return wire

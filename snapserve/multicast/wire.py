@@ -7,17 +7,18 @@ import ssl
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from snapserve.errors import SnapserveError, error_for
 from snapserve.multicast import frames
-from snapserve.multicast.messages import Message, Refusal
+from snapserve.multicast.messages import Message, Plain, Refusal
 
 Expected = TypeVar("Expected")
 SILENCE_SECONDS = 5.0
 """A peer that sends or takes nothing for this long counts as hung."""
 _CALL_MICROSECONDS = 250_000
 _AHEAD = 4096  # Each call into the kernel costs a handover of the GIL, so frames are read several at a time.
+_TLS_BATCH = 1 << 18  # Bytes of TLS records in one call into the kernel.
 _SLOWEST = 16 << 10  # Bytes a second, so that a trickle ends too.
 
 
@@ -26,12 +27,20 @@ class PeerError(SnapserveError):
 
 
 class Wire:
-    """One thread sends and one receives, which may be the same; with TLS it must be. Any thread may `interrupt`."""
+    """One thread uses it at a time. Any thread may `interrupt`.
+
+    TLS runs on buffers beside the socket. So the socket keeps its timeouts, and plain bulk bytes can follow a record.
+    """
 
     def __init__(self, connection: socket.socket, peer: str) -> None:
         self.peer, self.local_host = peer, str(connection.getsockname()[0])
         self.outgoing, self.incoming = frames.Direction(), frames.Direction()
-        self._socket, self._ahead = connection, bytearray()
+        self.plain = Plain.NOTHING
+        """What both ends allow."""
+        self._socket = connection
+        self._tls: ssl.SSLObject | None = None
+        self._from_socket, self._to_socket = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._decrypted = bytearray()
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel's own timeouts let one call move a whole chunk, where Python's would return every few kB.
         connection.settimeout(None)
@@ -44,41 +53,63 @@ class Wire:
     def __exit__(self, *_: object) -> None:
         self._socket.close()
 
-    @property
-    def is_encrypted(self) -> bool:
-        return isinstance(self._socket, ssl.SSLSocket)
-
-    def encrypt(self, context: ssl.SSLContext, server_side: bool) -> bytes:
+    def start_tls(self, context: ssl.SSLContext, server_side: bool) -> bytes:
         """Returns the peer's certificate, if it has one."""
-        if self._ahead:  # Or those bytes would pass for encrypted ones.
-            raise PeerError(f"{self.peer} spoke out of turn.")
+        self._tls = tls = context.wrap_bio(self._from_socket, self._to_socket, server_side)
+        deadline = time.monotonic() + SILENCE_SECONDS
         with self._failures():
-            self._socket.settimeout(SILENCE_SECONDS)
-            self._socket = encrypted = context.wrap_socket(self._socket, server_side)
-            return encrypted.getpeercert(binary_form=True) or b""
+            while not tls.version():
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                with contextlib.suppress(ssl.SSLWantReadError):
+                    tls.do_handshake()
+                self._move(memoryview(self._to_socket.read()), self._socket.send)
+                if not tls.version():
+                    with contextlib.suppress(BlockingIOError):
+                        self._read_ahead(_AHEAD)
+        return tls.getpeercert(binary_form=True) or b""
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def send(self, message: Message, payload: bytes | memoryview = b"") -> None:
-        frame, sent = memoryview(self.outgoing.encode(message)), 0
-        if payload and not self.is_encrypted:
-            with self._failures(), contextlib.suppress(BlockingIOError):
-                sent = self._socket.sendmsg([frame, payload])
-        for rest in (frame[sent:], memoryview(payload)[max(sent - len(frame), 0) :]):
-            self._move(rest, self._socket.send)
+        self._send(self.outgoing.encode(message))
+        self._send(payload)
 
     def send_all(self, messages: Iterable[Message]) -> None:
-        self._move(memoryview(b"".join(map(self.outgoing.encode, messages))), self._socket.send)
+        self._send(b"".join(map(self.outgoing.encode, messages)))
+
+    def send_bulk(self, message: Message, payload: memoryview) -> None:
+        """Send weights or KV blocks, for `read_bulk`. On a trusted network only their message is encrypted."""
+        if self.plain is not Plain.BULK:
+            return self.send(message, payload)
+        frame, sent = self._encrypt(memoryview(self.outgoing.encode(message))), 0
+        with self._failures(), contextlib.suppress(BlockingIOError):
+            sent = self._socket.sendmsg([frame, payload])
+        for rest in (frame[sent:], payload[max(sent - len(frame), 0) :]):
+            self._move(rest, self._socket.send)
+        return None
+
+    def _send(self, data: bytes | memoryview) -> None:
+        for start in range(0, len(data), _TLS_BATCH):
+            self._move(self._encrypt(memoryview(data)[start : start + _TLS_BATCH]), self._socket.send)
+
+    def _encrypt(self, data: memoryview) -> memoryview:
+        if self._tls is None:
+            return data
+        with self._failures():
+            while data:
+                data = data[self._tls.write(data) :]
+        return memoryview(self._to_socket.read())
 
     @property
     def has_unread(self) -> bool:
         """Bytes that polling its socket does not show."""
-        return bool(self._ahead or (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()))
+        return bool(self._decrypted or self._from_socket.pending or (self._tls and self._tls.pending()))
 
     def ready(self, seconds: float = 0) -> bool:
         if self.has_unread:
@@ -107,21 +138,45 @@ class Wire:
         pieces = []
         for start in range(0, size, frames.LONGEST):
             pieces.append(bytearray(min(frames.LONGEST, size - start)))
-            self.read_into(memoryview(pieces[-1]))
+            self._move(memoryview(pieces[-1]), self._receive if self._tls else self._receive_plain)
         return b"".join(pieces)
 
-    def read_into(self, buffer: memoryview) -> None:
-        self._move(buffer, self._receive)
+    def read_bulk(self, buffer: memoryview) -> None:
+        self._move(buffer, self._receive_plain if self.plain is Plain.BULK else self._receive)
 
     def _receive(self, out: memoryview) -> int:
-        if not self._ahead:
+        if not self._decrypted:
             if len(out) >= _AHEAD:
-                return self._socket.recv_into(out, len(out), 0 if self.is_encrypted else socket.MSG_WAITALL)
-            self._ahead += self._socket.recv(_AHEAD)
-        size = min(len(out), len(self._ahead))
-        out[:size] = self._ahead[:size]
-        del self._ahead[:size]
+                return self._decrypt_into(out)
+            ahead = memoryview(bytearray(_AHEAD))
+            self._decrypted += ahead[: self._decrypt_into(ahead)]
+        size = min(len(out), len(self._decrypted))
+        out[:size] = self._decrypted[:size]
+        del self._decrypted[:size]
         return size
+
+    def _decrypt_into(self, out: memoryview) -> int:
+        """Decrypt at most one record. Raises BlockingIOError if none has arrived whole."""
+        assert self._tls is not None
+        if not self.has_unread:
+            self._read_ahead(len(out))
+        try:
+            return cast(int, self._tls.read(len(out), cast(bytearray, out)))
+        except ssl.SSLWantReadError:
+            self._read_ahead(len(out))
+            raise BlockingIOError from None
+
+    def _receive_plain(self, out: memoryview) -> int:
+        if not self._from_socket.pending:
+            return self._socket.recv_into(out, len(out), socket.MSG_WAITALL)
+        data = self._from_socket.read(min(len(out), self._from_socket.pending))
+        out[: len(data)] = data
+        return len(data)
+
+    def _read_ahead(self, size: int) -> None:
+        if not (data := self._socket.recv(min(size + _AHEAD, _TLS_BATCH))):
+            raise PeerError(f"{self.peer} closed the connection.")
+        self._from_socket.write(data)
 
     def _move(self, rest: memoryview, call: Callable[[memoryview], int]) -> None:
         if not rest:

@@ -20,6 +20,7 @@ from snapserve.snapshot.writer import ImageWriter
 MIB = 1 << 20
 RATE = 1e7  # On faster links the planner would rightly branch for images this small.
 TRUST = Trust(b"a token for the tests")
+TRUSTING = Trust(TRUST.token, trusts_network=True)
 
 
 def _part(writer, name, sizes, seeds):

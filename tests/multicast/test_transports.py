@@ -14,7 +14,7 @@ from snapserve.multicast import pace, pull, stock, trust
 from snapserve.multicast.node import Node
 from snapserve.multicast.stock import Stock
 from snapserve.snapshot.store import Store
-from tests.multicast.stores import MIB, TRUST, damage, has, make_image, nodes, send, stuck_disk
+from tests.multicast.stores import MIB, TRUST, TRUSTING, damage, has, make_image, nodes, send, stuck_disk
 
 HAS_CARDS = os.path.exists("/sys/class/infiniband/rxe4")
 TRANSPORT = "rdma" if HAS_CARDS else "tcp"
@@ -75,8 +75,8 @@ def test_parcels_of_kv_blocks_cross_in_shares(empty):
         crossing.take(wire, arrived[:1])
 
     with (
-        Node(empty[0], [f"{HOSTS[1]}:0"], TRUST, on_guest=receive) as node,
-        trust.connect(node.addresses[0], TRUST) as wire,
+        Node(empty[0], [f"{HOSTS[1]}:0"], TRUSTING, on_guest=receive) as node,
+        trust.connect(node.addresses[0], TRUSTING) as wire,
     ):
         crossing.say(wire, None)
         for fill in fills:

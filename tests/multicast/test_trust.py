@@ -1,10 +1,6 @@
 """What a node does with peers that are wrong, rude or someone else. All of them are set up here, on loopback."""
 
-import contextlib
-import dataclasses
 import socket
-import subprocess
-import threading
 
 import msgspec
 import pytest
@@ -12,17 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snapserve.errors import DamagedError, InputError, SnapserveError
-from snapserve.multicast import addresses, frames, messages, pull, trust, wire
+from snapserve.multicast import addresses, frames, messages, pull, tls, trust, wire
 from snapserve.multicast.bundle import Table
 from snapserve.multicast.messages import Entry, Find, Hello, Lacking, Open, Opened, Prepare, Prepared, Proof, Want
 from snapserve.multicast.node import Node
 from snapserve.multicast.trust import Trust
 from snapserve.snapshot import manifest
-from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import File, Header, Manifest
 from snapserve.snapshot.store import Store
 from tests.command import wait_until
-from tests.multicast.stores import MIB, TRUST, has, make_image, nodes, send
+from tests.multicast.stores import MIB, TRUST, has, make_image, nodes
 
 KEY = bytes(32)
 
@@ -38,57 +33,10 @@ def node(source):
         yield running
 
 
-@pytest.fixture
-def certificate(tmp_path):
-    def make(name):
-        words = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=node", "-keyout", "-", "-out", "-"]
-        (tmp_path / name).write_bytes(subprocess.run(["openssl", *words], capture_output=True, check=True).stdout)
-        return dataclasses.replace(TRUST, certificate=tmp_path / name, needs_tls=True)
-
-    return make
-
-
-@contextlib.contextmanager
-def go_between(node, change=bytes):
-    """Gives its address, and all that it has passed on."""
-    seen = bytearray()
-
-    def pump(source, sink, change):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                seen.extend(data)
-                sink.sendall(change(data))
-            sink.shutdown(socket.SHUT_WR)
-
-    def accept(listener):
-        with contextlib.suppress(OSError):
-            while True:
-                near, far = listener.accept()[0], socket.create_connection(addresses.parse(node.addresses[0]))
-                for ends in ((near, far, change), (far, near, bytes)):
-                    threading.Thread(target=pump, args=ends, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, args=(listener,), daemon=True).start()
-        yield addresses.join(*listener.getsockname()), seen
-        listener.shutdown(socket.SHUT_RDWR)
-
-
 @pytest.mark.parametrize("token", [b"", b"another token altogether"])
 def test_a_wrong_token_is_refused(node, token):
     with pytest.raises(InputError, match=r"token is wrong|no token"):
         pull.find("m", node.addresses, Trust(token))
-
-
-def test_a_node_that_does_not_hold_the_token_is_refused():
-    def pretend(listener):
-        with wire.Wire(listener.accept()[0], "caller") as caller:
-            caller.send(Hello(messages.VERSION, KEY, False))
-            caller.send(Proof(KEY, caller.receive(Proof).mac))
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=pretend, args=(listener,)).start()
-        with pytest.raises(InputError, match="does not hold the token"):
-            trust.connect(addresses.join(*listener.getsockname()), TRUST)
 
 
 def test_without_a_token_a_node_listens_only_on_loopback_and_only_to_its_own_user(source, monkeypatch):
@@ -103,36 +51,14 @@ def test_without_a_token_a_node_listens_only_on_loopback_and_only_to_its_own_use
             pull.find("m", node.addresses, Trust())
 
 
-@pytest.mark.parametrize("tls", [False, True])
-def test_the_token_never_travels_and_with_tls_nothing_readable_does(source, tmp_path, certificate, tls):
-    with Image.named(source, "m") as image, image.reader(image.header.parts[0]) as reader:
-        weights = reader.blob(0)[:32].tobytes()
-    with nodes([source], trust=certificate("a") if tls else TRUST) as (node,), go_between(node) as (address, seen):
-        pull.pull(Store(tmp_path / "copy"), pull.find("m", [address], TRUST))
-    assert has(Store(tmp_path / "copy"), source) and TRUST.token not in seen
-    assert (weights in seen, b"config.json" in seen) == (not tls, not tls)
-
-
-def test_a_chain_runs_over_tls_and_a_host_without_it_is_refused(source, tmp_path, certificate):
-    stores = [Store(tmp_path / name) for name in "xyz"]
-    with nodes(stores[:2], trust=certificate("a")) as secure, nodes(stores[2:]) as plain:
-        outcomes = send(source, secure + plain, certificate("b"))
-    assert has(stores[0], source) and has(stores[1], source) and "does not speak TLS" in outcomes[2].error
-
-
-def test_a_frame_that_is_changed_on_its_way_ends_the_connection(node):
-    forging = go_between(node, lambda data: data.replace(b"wanted", b"forged"))
-    with forging as (address, _), pytest.raises(SnapserveError, match="changed on its way"):
-        pull.find("wanted", [address], TRUST)
-
-
 @pytest.mark.parametrize("proved", [False, True])
 def test_an_oversized_frame_is_refused_unread(node, proved, caplog):
     connection = socket.create_connection(addresses.parse(node.addresses[0]))
     with trust.connect(node.addresses[0], TRUST) if proved else wire.Wire(connection, "node") as peer, connection:
         if not proved:
             peer.receive(Hello)
-        peer._socket.sendall(frames.HEADER.pack(frames.LONGEST + 1 if proved else 2000, bytes(16)))
+            peer.start_tls(tls.client_context(), server_side=False)
+        peer._send(frames.HEADER.pack(frames.LONGEST + 1 if proved else 2000, bytes(16)))
         with pytest.raises(SnapserveError, match="are allowed" if proved else "closed the connection"):
             peer.receive(Proof)
     assert pull.find("m", node.addresses, TRUST)
@@ -181,7 +107,7 @@ def test_a_manifest_cannot_reach_beyond_its_image(node, source, cause):
     assert [name.name for name in source.names()] == ["m"]
 
 
-SAMPLES = [Find("m", True), Want(KEY), Open("t", ["a" * 64], 1, True), messages.Route([["h:1"]], "auto", False)]
+SAMPLES = [Find("m", True), Want(KEY), Open("t", ["a" * 64], 1, True), messages.Route([["h:1"]], "auto")]
 
 
 @settings(max_examples=500, derandomize=True, database=None)

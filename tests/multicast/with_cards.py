@@ -15,9 +15,9 @@ from snapserve.memory.host import HOST
 from snapserve.memory.pages import Mapping
 from snapserve.migration import crossing
 from snapserve.migration.landings import Landings
-from snapserve.migration.messages import Contents
+from snapserve.migration.messages import Contents, Fill
 from snapserve.migration.parcel import Parcel
-from snapserve.multicast import cards, direct, lanes, pull, push, trust
+from snapserve.multicast import cards, direct, lanes, pull, push, tls, trust
 from snapserve.multicast.bundle import Table
 from snapserve.multicast.messages import Have, Open, Want
 from snapserve.multicast.node import Node
@@ -26,7 +26,7 @@ from snapserve.multicast.wire import PeerError
 from snapserve.snapshot.arrivals import Sender
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
-from tests.multicast.stores import MIB, RATE, TRUST, has, make_image, nodes
+from tests.multicast.stores import MIB, RATE, TRUST, TRUSTING, has, make_image, nodes
 from tests.multicast.test_transports import HOSTS, no_rerouting  # noqa: F401
 
 NOBODY, SET_DUMPABLE = 65534, 4
@@ -41,6 +41,7 @@ def node_process(folder, host, memlock=None):
         parent.chmod(parent.stat().st_mode | 0o11)
     reading, writing = os.pipe()
     cards.verbs()
+    tls.server_context(None)  # It imports what another user may not be able to read.
     if not (pid := os.fork()):
         try:
             os.environ["SNAPSERVE_RDMA_DEVICES"] = f"rxe{host[-1]}"
@@ -137,6 +138,16 @@ def test_a_peer_cannot_read_the_memory_of_another_transfer(tmp_path):
         assert stock.is_right(1, stock.bytes_in(slot, 1))
 
 
+@pytest.mark.parametrize(("trusted", "for_kv"), [(TRUST, "tcp"), (TRUSTING, "rdma")], ids=["default", "trusted"])
+def test_weights_take_rdma_by_default_and_kv_blocks_only_on_a_trusted_network(tmp_path, trusted, for_kv):
+    sent, arrived = (Parcel.blank(Contents(MIB, [], True)) for _ in range(2))
+    source = make_image(tmp_path / "source")
+    with Node(source, [f"{HOSTS[1]}:0"], trusted, on_guest=lambda wire, _: crossing.take(wire, [arrived], 10)) as node:
+        assert pull.pull(Store(tmp_path / "copy"), pull.find("m", node.addresses, trusted)).transport == "rdma"
+        with crossing.call(node.addresses[0], trusted, None) as wire:
+            assert crossing.give(wire, [sent], Fill(0, 0, MIB, 0, "auto")) == for_kv
+
+
 def stand_in_for_the_gpu(memory, monkeypatch):
     """Soft-RoCE takes no dma-buf, so for the reads each one means this host memory."""
 
@@ -176,8 +187,8 @@ def test_kv_blocks_land_on_the_gpu_or_else_on_the_host_with_one_warning(tmp_path
             crossing.take(wire, [on_host], 10, landings)
 
     with (
-        Node(Store(tmp_path), [f"{HOSTS[1]}:0"], TRUST, on_guest=receive) as node,
-        trust.connect(node.addresses[0], TRUST) as wire,
+        Node(Store(tmp_path), [f"{HOSTS[1]}:0"], TRUSTING, on_guest=receive) as node,
+        trust.connect(node.addresses[0], TRUSTING) as wire,
     ):
         crossing.say(wire, None)
         assert [crossing.give(wire, [sent], fill) for fill in fills] == ["rdma", "tcp", "rdma"]
