@@ -1,11 +1,13 @@
 """Any number of HTTP connections on one wire, and on one thread at each end."""
 
 import contextlib
+import os
 import select
 import socket
 import struct
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from snapserve.multicast.messages import Cancel, Guest
@@ -17,15 +19,29 @@ _FRAME = 1 << 14  # It fits a socket that is ready to write, so the two ends nev
 _PIECE, _MOST_UNSENT = 1 << 16, 1 << 20
 _BEAT_SECONDS = 1
 _IDLE_SECONDS = 60
+_MOST_CONNECTING = 64
 
 Connect = Callable[[contextlib.ExitStack], socket.socket | None]
-"""The socket for a connection that the other end has opened, or None to refuse it. The stack is closed with it."""
+"""The socket for a connection that the other end has opened, or None to refuse it. The stack is closed with it.
+
+It may block, because it runs on another thread than the tunnel's.
+"""
 
 
 @dataclass
 class _Connection:
     number: int
     local: socket.socket
+    held: contextlib.ExitStack
+    unwritten: bytearray = field(default_factory=bytearray)
+    is_closing: bool = False
+
+
+@dataclass
+class _Opening:
+    """A connection for which `connect` has not returned yet."""
+
+    local: Future[socket.socket | None]
     held: contextlib.ExitStack
     unwritten: bytearray = field(default_factory=bytearray)
     is_closing: bool = False
@@ -40,17 +56,25 @@ class Tunnel:
         self._by_descriptor: dict[int, _Connection] = {}
         self._unsent, self._unread = bytearray(), bytearray()
         self._locals, self._accepted = select.epoll(), 0
+        self._openings: dict[int, _Opening] = {}
+        self._connectors = ThreadPoolExecutor(_MOST_CONNECTING, "snapserve-connect")
+        self._has_connected = os.eventfd(0)
 
     def run(self) -> None:
         """Returns once it has long been idle. Raises when the link breaks or falls silent, and closes all."""
         try:
+            self._locals.register(self._has_connected, select.EPOLLIN)
             if self._listener:
                 self._locals.register(self._listener, select.EPOLLIN)
             self._pass_on()
         finally:
             for connection in list(self._by_number.values()):
                 self._close(connection)
+            self._connectors.shutdown(cancel_futures=True)
+            for opening in self._openings.values():
+                opening.held.close()
             self._locals.close()
+            os.close(self._has_connected)
 
     def _pass_on(self) -> None:
         wire, both = self._wire, select.poll()
@@ -86,11 +110,32 @@ class Tunnel:
                 self._accepted += 1
                 self._add(_Connection(self._accepted, held.enter_context(local), held))
                 self._unsent += _RECORD.pack(self._accepted, _OPENED)
+        elif descriptor == self._has_connected:
+            os.eventfd_read(self._has_connected)
+            for number in [number for number, opening in self._openings.items() if opening.local.done()]:
+                self._finish_opening(number)
         elif connection := self._by_descriptor.get(descriptor):
             if events & ~select.EPOLLOUT:
                 self._read(connection)
             else:
                 self._write(connection)
+
+    def _begin_opening(self, number: int, connect: Connect) -> None:
+        held = contextlib.ExitStack()
+        local = self._connectors.submit(connect, held)
+        self._openings[number] = _Opening(local, held)
+        local.add_done_callback(lambda _: os.eventfd_write(self._has_connected, 1))
+
+    def _finish_opening(self, number: int) -> None:
+        local = self._openings[number].local.result()  # If this raises, `run` still closes what it held.
+        opening = self._openings.pop(number)
+        if local:
+            connection = _Connection(number, local, opening.held, opening.unwritten, opening.is_closing)
+            self._add(connection)
+            self._write(connection)
+        else:
+            opening.held.close()
+            self._unsent += _RECORD.pack(number, _CLOSED)
 
     def _add(self, connection: _Connection) -> None:
         connection.local.setblocking(False)
@@ -140,10 +185,9 @@ class Tunnel:
                 connection.unwritten += unread[_RECORD.size : end]
                 connection.is_closing |= size == _CLOSED
                 self._write(connection)
+            elif opening := self._openings.get(number):
+                opening.unwritten += unread[_RECORD.size : end]
+                opening.is_closing |= size == _CLOSED
             elif size == _OPENED and self._connect:
-                if local := self._connect(held := contextlib.ExitStack()):
-                    self._add(_Connection(number, local, held))
-                else:
-                    held.close()
-                    self._unsent += _RECORD.pack(number, _CLOSED)
+                self._begin_opening(number, self._connect)
             del unread[:end]
