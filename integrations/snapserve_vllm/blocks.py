@@ -101,6 +101,7 @@ class Blocks:
     def _survey(self, name: str, request: Request, known: int, order: messages.SurveyRequests) -> Extent:
         scheduler, size = self._scheduler, self._scheduler.block_size
         hashes, blocks = scheduler.hashes(request), scheduler.blocks(request)
+        filled: dict[bytes, int] = {}
 
         def held(first: int, tokens: int) -> dict[bytes, int]:
             found = {}
@@ -109,13 +110,15 @@ class Blocks:
                 is_hashed = not end % size and index < len(hashes)
                 key = _HASHED + hashes[index] if is_hashed else _OWN + f"{name} {index} {end}".encode()
                 found[key] = self._hold(key, blocks[index])
+                if end % size:
+                    filled[key] = end % size
             return found
 
         written = scheduler.written(request)
         final = held(known, tokens := written - (0 if order.is_last else written % size))
         ahead = 0 if order.is_last else (scheduler.started(request) or 0) if order.pause else written
         drafts = held(known + len(final), ahead)
-        return Extent(scheduler.outputs(request), tokens, list(final), list(final.values()), drafts)
+        return Extent(scheduler.outputs(request), tokens, list(final), list(final.values()), drafts, filled)
 
     def _reserve(self, keys: Keys, spares: bool, over: dict[bytes, bytes]) -> list[int | None]:
         scheduler, drafted = self._scheduler, {}

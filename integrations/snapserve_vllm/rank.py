@@ -42,7 +42,8 @@ class Rank:
     def listen(self) -> tuple[str, str | None]:
         """Its socket, and why its blocks cannot be moved."""
         if self._path is None:
-            self._pages = Pages(layers) if (layers := upstream_scheduler.kv_pages(self._worker)) else None
+            if layers := upstream_scheduler.kv_pages(self._worker):
+                self._pages = Pages(layers, upstream_scheduler.kv_positions(self._worker))
             # Only the engine's own folder keeps other users out.
             path, listener = os.path.join(tempfile.mkdtemp(), "rank"), socket.socket(socket.AF_UNIX)
             listener.bind(path)
@@ -77,11 +78,14 @@ class Rank:
                 facts = {"KV layout": upstream_scheduler.kv_layout(self._worker)} | (weights.facts() if weights else {})
                 adapters = {number: _digest(each) for number, each in upstream_scheduler.adapters(self._worker).items()}
                 block_size, room = (self._pages.block_size, self._pages.staging.room) if self._pages else (0, 0)
-                return messages.Examined(block_size, facts, adapters, room)
+                zeroes_unfilled = self._pages is not None and self._pages.zeroes_unfilled
+                return messages.Examined(block_size, facts, adapters, room, zeroes_unfilled)
             case messages.Gather() if self._pages:
                 if request.waits:
                     self._pages.settle()
-                return self._pages.gather(request.blocks, request.on_host, request.as_draft, request.over)
+                return self._pages.gather(
+                    request.blocks, request.on_host, request.as_draft, request.over, request.filled
+                )
             case messages.Scatter() if self._pages:
                 self._pages.scatter(Parcel(request.contents, descriptors.pop()), request.blocks)
             case messages.OpenLanding() if self._pages:

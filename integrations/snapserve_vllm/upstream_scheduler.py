@@ -8,13 +8,24 @@ from typing import Any
 import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode
 from vllm.v1.request import RequestStatus
 
 METHOD = "snapserve_order"
 Block = Any
 Request = Any
 _GROUP = bytes(4)
+# These keep a block as its tensor says: by head, token and content.
+_PLAIN_BACKENDS = {
+    "FLASH_ATTN",
+    "FLASHINFER",
+    "FLEX_ATTENTION",
+    "TRITON_ATTN",
+    "TRITON_FLASH_ATTN",
+    "TRITON_FLASHINFER",
+}
+# These CPU kernels keep, for each head, the keys with the token as the last axis, and then the values by token.
+_TRANSPOSING_CPU_KERNELS = {"vec", "vec16"}
 
 
 def add_core_method(method: Callable[[Any, bytes], bytes]) -> None:
@@ -218,6 +229,49 @@ def kv_pages(worker: Any) -> list[torch.Tensor] | None:
             (cache.stride(0) * pieces * width, 1),
         )
     return list(layers.values()) or None
+
+
+def kv_positions(worker: Any) -> torch.Tensor | None:
+    """For each byte of a row of `kv_pages`, its token's position in the block. None if the layout is not known."""
+    runner = worker.model_runner
+    groups = [group for groups in runner.attn_groups for group in groups]
+    specs = [spec for group in runner.kv_cache_config.kv_cache_groups for spec in group.distinct_specs]
+    forms = {(cache.shape[1:], cache.stride()[1:], cache.element_size()) for cache in runner.kv_caches}
+    if len(forms) != 1 or not all(map(_is_plain, specs)):
+        return None
+    ((shape, strides, width),) = forms
+    size = specs[0].block_size
+    if len(shape) != 3 or size % shape[1] or size // shape[1] * shape.numel() * width != specs[0].page_size_bytes:
+        return None
+    heads, tokens, _ = shape
+    pieces = size // tokens  # A kernel may cut each of the scheduler's blocks into several.
+    found = torch.empty(pieces * shape.numel(), dtype=torch.int64, device="cpu")
+    positions = torch.arange(size, device="cpu").view(pieces, 1, tokens, 1)
+    if all(group.backend.get_name() in _PLAIN_BACKENDS for group in groups):
+        found.as_strided((pieces, *shape), (shape.numel(), *strides)).copy_(positions)
+    elif all(map(_transposes_keys, groups)):
+        found.view(pieces, heads, 2, -1, tokens)[:, :, 0] = positions.transpose(2, 3)
+        found.view(pieces, heads, 2, tokens, -1)[:, :, 1] = positions
+    else:
+        return None
+    return found.repeat_interleave(width)
+
+
+def _is_plain(spec: Any) -> bool:
+    """Whether a block has only a key and a value for each token and head, with no scales beside them."""
+    return (
+        type(spec) is AttentionSpec
+        and spec.kv_quant_mode in (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
+        and spec.tokens_per_state == 1
+        and spec.num_head_slots is None
+        and spec.state_content_bytes is None
+    )
+
+
+def _transposes_keys(group: Any) -> bool:
+    if group.backend.get_name() != "CPU_ATTN" or group.kv_cache_spec.kv_quant_mode != KVQuantMode.NONE:
+        return False
+    return group.metadata_builders[0].isa in _TRANSPOSING_CPU_KERNELS
 
 
 def kv_layout(worker: Any) -> str:

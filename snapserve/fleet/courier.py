@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from snapserve.errors import InputError
@@ -34,6 +34,8 @@ class _Debt(NamedTuple):
     place: int
     is_draft: bool
     is_over_draft: bool
+    filled: int | None
+    """Its tokens, if it is not full."""
 
 
 class Courier:
@@ -41,6 +43,8 @@ class Courier:
         check_same(theirs.facts, ours.facts)
         self.source, self.destination, self.obstacle = source, destination, theirs.obstacle or ours.obstacle
         self.block_size, self.most = sum(theirs.block_sizes), most_blocks(theirs, ours.room)
+        self.sends_unfilled = theirs.zeroes_unfilled
+        """Whether the source can send a block that is not full."""
         self._most_on_host = min(self.most, most_blocks(theirs))
         self.owed: dict[bytes, _Debt] = {}
         """Reserved and not yet copied."""
@@ -55,17 +59,25 @@ class Courier:
         self._rates = deque[float](maxlen=3)
         self._batch = 1 if destination.is_remote else self.most
 
-    async def reserve(self, blocks: dict[bytes, int], spares: bool = False, drafts: Collection[bytes] = ()) -> bool:
+    async def reserve(
+        self,
+        blocks: dict[bytes, int],
+        spares: bool = False,
+        drafts: Collection[bytes] = (),
+        filled: Mapping[bytes, int] = {},
+    ) -> bool:
         """Make room for those of the source's `blocks` that the destination lacks. False if some found none.
 
         `drafts` are still being filled. When one comes again, only what has changed in it is sent.
+        `filled` gives the tokens of each block that is not full.
         """
         over = {key: old for key, block in blocks.items() if (old := self._drafts.get(block, key)) != key}
         order = messages.Reserve(list(blocks), spares, over)
         places: list[int | None] = await self.destination.ask(order, list[int | None])
         for (key, block), place in zip(blocks.items(), places, strict=False):
             if place is not None:
-                self.owed[key] = _Debt(block, place, key in drafts and self.destination.is_remote, key in over)
+                is_draft = key in drafts and self.destination.is_remote
+                self.owed[key] = _Debt(block, place, is_draft, key in over, filled.get(key))
                 self._drafts.pop(block, None)
         return len(places) == len(blocks)
 
@@ -119,9 +131,10 @@ class Courier:
         return keys
 
     async def _send(self, debts: list[_Debt], waits: bool) -> int:
-        origins, places, are_drafts, are_over = map(list, zip(*debts, strict=True))
+        origins, places, are_drafts, are_over, _ = map(list, zip(*debts, strict=True))
         over = [row for row, is_over in enumerate(are_over) if is_over]
-        gather = messages.Gather(origins, self._on_host, any(are_drafts), over, waits)
+        filled = {row: debt.filled for row, debt in enumerate(debts) if debt.filled is not None}
+        gather = messages.Gather(origins, self._on_host, any(are_drafts), over, waits, filled)
         try:
             return await self.source.send(gather, self.destination, places)
         except OutOfReach:

@@ -85,6 +85,8 @@ class Migration:
         self._held_at = 0.0
         self._upcoming: dict[bytes, int] | None = None
         """Set once drafts are sent."""
+        self._filled: dict[bytes, int] = {}
+        """The tokens in each block that is not full."""
         self._report = Migrated(source.id, destination.id)
 
     @property
@@ -153,6 +155,8 @@ class Migration:
         # The source first, as every gateway does, or two could each hold one engine and wait for the other.
         self._courier = Courier(source, destination, await source.describe(), await destination.describe())
         self._report.recomputed_because = self._courier.obstacle
+        if not (self._courier.obstacle or self._courier.sends_unfilled):
+            self._report.recomputed_because = "with this KV layout, only full blocks can be sent"
         for stream in self._streams:
             if stream.owner and stream.owner.replica is self._source and stream.transcript.is_movable:
                 self._destination.running += 1
@@ -171,7 +175,8 @@ class Migration:
                 # One of them may have been begun between the two answers.
                 self._upcoming = {k: b for k, b in (await upcoming).items() if b not in (blocks | drafts).values()}
                 drafts |= self._upcoming
-            await courier.reserve(blocks | drafts, drafts=drafts)
+                self._filled |= dict.fromkeys(self._upcoming, 0)
+            await courier.reserve(blocks | drafts, drafts=drafts, filled=self._filled)
             landed = await courier.measure(self._copies_until)
             self._choose()
             landed += await courier.carry(self._copies_until)
@@ -208,11 +213,11 @@ class Migration:
         # The source answers between two steps, and the next is under way. Both still reach the clients.
         blocks = await self._survey(pause=_SOURCE_PAUSE_SECONDS) | (drafts := self._drafts)
         async with _meanwhile(self._last_survey()) as last:
-            await courier.reserve(blocks, drafts=drafts)
+            await courier.reserve(blocks, drafts=drafts, filled=self._filled)
             async with _meanwhile(self._follow()):
                 self._landed = await courier.carry(time.monotonic() + _LAST_COPY_SECONDS, waits=True)
                 if unforeseen := {key: block for key, block in (await last).items() if key not in blocks}:
-                    await courier.reserve(unforeseen)
+                    await courier.reserve(unforeseen, filled=self._filled)
                     self._landed += await courier.carry(time.monotonic() + _LAST_COPY_SECONDS)
 
     async def _last_survey(self) -> dict[bytes, int]:
@@ -252,6 +257,9 @@ class Migration:
         for move in moves:
             move.drafts = {}
             for sequence, extent in found.get(move.owner.name, {}).items():
+                if not self._courier.sends_unfilled:
+                    _drop_unfilled(extent)
+                self._filled |= extent.filled
                 kv, move.outputs[sequence] = move.kv[sequence], extent.outputs
                 # A preempted sequence has less than before. What was copied of it still holds.
                 kv.tokens, kv.keys = max(kv.tokens, extent.tokens), kv.keys + extent.keys
@@ -314,6 +322,13 @@ class Migration:
 
     async def _release(self) -> None:
         await self._visits.aclose()
+
+
+def _drop_unfilled(extent: Extent) -> None:
+    """Leave out the blocks that are not full. The destination computes their tokens again."""
+    extent.keys = [key for key in extent.keys if key not in extent.filled]
+    extent.blocks = extent.blocks[: len(extent.keys)]
+    extent.drafts = {key: block for key, block in extent.drafts.items() if key not in extent.filled}
 
 
 @contextlib.asynccontextmanager

@@ -125,6 +125,8 @@ class Extent(msgspec.Struct):
     blocks: list[int]
     drafts: dict[bytes, int] = {}
     """The blocks after those, which are not final. In a pause, as they will be once the step under way is done."""
+    filled: dict[bytes, int] = {}
+    """For each of the keys and drafts whose block is not full, its tokens there."""
 
 
 class Upcoming(_Tagged):
@@ -257,6 +259,8 @@ class Examined(_Tagged):
     """A hash of each one that is in memory."""
     room: int
     """The bytes that it can stage."""
+    zeroes_unfilled: bool = False
+    """It knows where each token lies in a block, and so can send one that is not full."""
 
 
 class Gather(_Tagged):
@@ -267,6 +271,8 @@ class Gather(_Tagged):
     """The places in `blocks` of those whose draft the destination has."""
     waits: bool = False
     """For the steps that have been started."""
+    filled: dict[int, int] = {}
+    """By its place in `blocks`, the tokens of each block that is not full. Its other bytes are sent as zeros."""
 
 
 class Scatter(_Tagged):
@@ -312,6 +318,7 @@ class Description(msgspec.Struct):
     facts: Facts
     obstacle: str | None
     room: int
+    zeroes_unfilled: bool = False
 
 
 # From a gateway to another host's node. `Visit` and `Lane` each open a connection.

@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 import xxhash
 
-from snapserve.errors import DamagedError
+from snapserve.errors import DamagedError, SnapserveError
 from snapserve.memory.device import Digests, Numbers
 from snapserve.memory.host import HOST
 from snapserve.migration.messages import Contents
@@ -17,29 +17,47 @@ from snapserve.migration.parcel import Parcel
 from snapserve.migration.staging import Staging
 
 _PIECE = 512  # A token's keys and values in one head, at the usual sizes.
+_ALL_TOKENS = 1 << 30
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _NO_SUM = 0x5A17_C3E9_0B6D_F241
 
 
 class Pages:
     """A KV cache as bytes: for each layer, a row for each block. In a parcel, each block's rows lie together."""
 
-    def __init__(self, layers: list[torch.Tensor]) -> None:
+    def __init__(self, layers: list[torch.Tensor], positions: torch.Tensor | None = None) -> None:
+        """`positions` says, for each byte of a row, which of the block's tokens it belongs to."""
         self._groups, self._device = _stacked([layer.view(torch.int64) for layer in layers]), layers[0].device
         self._page = layers[0].shape[1]
         self.block_size, self._piece = len(layers) * self._page, math.gcd(self._page, _PIECE)
+        self._positions = None if positions is None else _by_word(positions).to(self._device)
         self.staging = Staging(self._device)
         # Ahead of decoding, because streams stand still for the last copy.
         self._stream = torch.cuda.Stream(self._device, priority=-1) if self.staging.is_on_gpu else None
         self._drafts: dict[int, torch.Tensor] = {}
         """For a block that was sent unfinished, the sum of each piece as it was sent."""
 
+    @property
+    def zeroes_unfilled(self) -> bool:
+        return self._positions is not None
+
     def settle(self) -> None:
         """Wait for the steps that have been started."""
         if self._stream:
             torch.cuda.synchronize(self._device)
 
-    def gather(self, blocks: list[int], on_host: bool, as_draft: bool = False, over: Sequence[int] = ()) -> Parcel:
-        """It overwrites the parcel before it. Of the rows in `over`, it has only what their drafts lack."""
+    def gather(
+        self,
+        blocks: list[int],
+        on_host: bool,
+        as_draft: bool = False,
+        over: Sequence[int] = (),
+        filled: Mapping[int, int] = {},
+    ) -> Parcel:
+        """It overwrites the parcel before it. Of the rows in `over`, it has only what their drafts lack.
+
+        `filled` gives the tokens of each row that is not full. The rest is other requests' stale KV, and is zeroed.
+        """
         contents = Contents(len(blocks) * self.block_size, [], on_host or not self._stream)
         is_in_place = not (contents.on_host and (self._stream or over))
         with self._beside_decoding():
@@ -48,6 +66,8 @@ class Pages:
             else:
                 staged = self.staging.scratch(contents.size)
             self._read(blocks, staged)
+            if filled:
+                self._zero_unfilled(staged, filled)
             # Of the copy, because a sequence's last block may still be written.
             contents.checksums = self._checksums(self._places(staged), np.arange(len(blocks)))
             if as_draft or over:
@@ -56,6 +76,16 @@ class Pages:
                 parcel, out = self.staging.for_the_host(contents)
                 self.staging.copy(out, staged)
         return parcel
+
+    def _zero_unfilled(self, staged: torch.Tensor, filled: Mapping[int, int]) -> None:
+        """In the copy, because a step may be writing to the cache."""
+        if self._positions is None:
+            raise SnapserveError("its KV layout is not understood, so only full blocks can be sent")
+        rows = range(min(filled), max(filled) + 1)
+        tokens = self._index([filled.get(row, _ALL_TOKENS) for row in rows])
+        words = staged.view(_WORDS[self._page // len(self._positions)])
+        pages = words.view(-1, self.block_size // self._page, len(self._positions))
+        pages[rows.start : rows.stop].masked_fill_(self._positions >= tokens.view(-1, 1, 1), 0)
 
     def _news(self, staged: torch.Tensor, blocks: list[int], over: Sequence[int], contents: Contents) -> torch.Tensor:
         """A sum is enough, because the destination verifies the whole block."""
@@ -139,12 +169,20 @@ class Pages:
 
 def load_kernels(device: torch.device) -> None:
     """CUDA loads a kernel at its first use, and decoding stands still meanwhile."""
-    pages = Pages(list(torch.zeros(2, 32, 4096, dtype=torch.uint8, device=device)))
+    pages = Pages(
+        list(torch.zeros(2, 32, 4096, dtype=torch.uint8, device=device)), torch.arange(4096, device="cpu") // 256
+    )
     pages.staging.room = 0
     for blocks in ([0, 1], list(range(32))):
-        pages.scatter(pages.gather(blocks, True, as_draft=True), blocks)
-        pages.scatter(pages.gather([*blocks[1:], 0], True, over=[0]), blocks)
+        pages.scatter(pages.gather(blocks, True, as_draft=True, filled=dict.fromkeys(blocks, 1)), blocks)
+        pages.scatter(pages.gather([*blocks[1:], 0], True, over=[0], filled={0: 2}), blocks)
     pages.rest()
+
+
+def _by_word(positions: torch.Tensor) -> torch.Tensor:
+    """One position for each of the widest words that never span two tokens. Wide words are zeroed faster."""
+    width = next(n for n in _WORDS if (positions.view(-1, n) == positions[::n, None]).all())
+    return positions[::width].contiguous()
 
 
 def _stacked(layers: list[torch.Tensor]) -> list[torch.Tensor]:

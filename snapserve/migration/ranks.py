@@ -33,7 +33,8 @@ class Ranks:
             ).items():
                 facts[name] = facts.get(name, "") + value
         room = min(rank.room for rank in ranks)
-        return Description([rank.block_size for rank in ranks], facts, self._layout.obstacle, room)
+        zeroes_unfilled = all(rank.zeroes_unfilled for rank in ranks)
+        return Description([rank.block_size for rank in ranks], facts, self._layout.obstacle, room, zeroes_unfilled)
 
     def gather(self, request: messages.Gather) -> list[Parcel]:
         """Good until the next call."""

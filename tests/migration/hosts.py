@@ -22,7 +22,7 @@ from tests.conftest import HAS_GPU
 from tests.fleet import fleets
 
 ROOT = Path(__file__).parents[2]
-VLLM = [*fleets.VLLM, "--max-num-seqs", "24", "--worker-extension-cls", "tests.migration.levers.Levers"]
+VLLM = [*fleets.VLLM, "--max-num-seqs", "24", "--worker-extension-cls", "tests.migration.kv_levers.Levers"]
 VLLM += ["--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 # In float32 the batch does not change the tokens. On a GPU, LoRA needs half precision.
 LORA = ["--enable-lora", "--max-lora-rank", "8", *["--dtype", "bfloat16"] * HAS_GPU]
@@ -193,10 +193,11 @@ class Logprob(float):
         return abs(self - other) < (0.02 if HAS_GPU else 1e-3)
 
 
-def under_way(host, requests, steps=4):
+def under_way(host, requests, steps=4, levers=()):
     """Clients whose requests all decode, slowly until the lever `slow` is let go."""
     host.let_go()
-    host.pull("slow")
+    for lever in ("slow", *levers):
+        host.pull(lever)
     clients = [Client(host.url, *each) for each in requests]
     sequences = sum(body.get("n", 1) for _, body in requests)
 

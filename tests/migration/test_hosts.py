@@ -12,12 +12,14 @@ import pytest
 from tests.command import Command, metrics, status, wait_until
 from tests.conftest import HAS_GPU
 from tests.migration.hosts import TEXT, chat, completion, finished, kill, tuned, under_way, undisturbed
+from tests.migration.kv_levers import STALE
 from tests.migration.link import Link
 
 pytestmark = pytest.mark.vllm
 
 TOKEN = "a token that both hosts have"
 PAIR = [completion(), chat(n=2, temperature=1, seed=7)]
+TRUSTED = {"SNAPSERVE_TRUSTED_NETWORK": "1"}
 ASYNC = ["--async-scheduling"]  # As on a GPU.
 
 
@@ -26,8 +28,8 @@ def running(new_host):
     here, there = new_host(), new_host()
     for host in (here, there):
         host.environment |= {"SNAPSERVE_TOKEN": TOKEN}
-    # There is no card, so blocks must find their way through host memory.
-    (listener := Command(there.home)).environment = there.environment | {"SNAPSERVE_GPU_DIRECT": "1"}
+    # There is no card, so blocks must find their way through host memory. Only that end trusts the network.
+    (listener := Command(there.home)).environment = there.environment | {"SNAPSERVE_GPU_DIRECT": "1"} | TRUSTED
     with here, there, listener.start("node", "--listen", "127.0.0.1:0") as node:
         try:
             with contextlib.closing(Link(node.stdout.readline().strip())) as link:
@@ -63,6 +65,34 @@ def test_requests_move_to_a_standby_on_another_host_with_no_prefill(hosts):
     moved = report["bytes"] + report["cache_bytes"]
     wait_until(lambda: metrics(there.url).get(("received_bytes_total", "kv", "tcp")) == moved, 10)
     there.assert_nothing_leaks()
+
+
+def move_over_a_stale_cache(hosts, *levers):
+    """Returns the report, and the KV bytes that were sent."""
+    here = hosts.here
+    clients = under_way(here, PAIR, levers=["stale", "keep parcels", *levers])
+    hosts.link.record()
+    report = here.json("migrate", here.serving.id, "--to", hosts.link.address)
+    assert not (here.levers / "stale").exists()
+    assert report["requests"] == 2 and finished(here, clients) == hosts.expected
+    return report, (here.levers / "parcels").read_bytes()
+
+
+@pytest.mark.parametrize("is_trusted", [False, True], ids=["default", "trusted"])
+def test_no_stale_kv_is_sent_and_the_link_shows_only_kv_and_only_if_trusted(hosts, monkeypatch, is_trusted):
+    if is_trusted:
+        monkeypatch.setattr(hosts.here, "environment", hosts.here.environment | TRUSTED)
+    report, sent = move_over_a_stale_cache(hosts)
+    assert report["recomputed_tokens"] == 0 and sent.count(STALE) == 0
+    assert any(sent[:64]) and hosts.link.has_carried(sent[:64]) == is_trusted
+    prompt, answer, order = TEXT[:30].encode(), b"text_completion", b"journals"
+    assert [text for text in (prompt, answer, order, TOKEN.encode()) if hosts.link.has_carried(text)] == []
+
+
+def test_with_a_kv_layout_that_is_not_understood_only_full_blocks_are_sent(hosts):
+    report, sent = move_over_a_stale_cache(hosts, "unknown layout")
+    assert sent and sent.count(STALE) == 0
+    assert 0 < report["recomputed_tokens"] < 3 * 128 and "only full blocks" in report["recomputed_because"]
 
 
 @pytest.mark.parametrize("step", ["PREPARE", "COPY", "HOLD", "ADOPT", "COMMIT", "WARM"])

@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
-from snapserve.errors import DamagedError
-from snapserve.migration.pages import Pages
+from snapserve.errors import DamagedError, SnapserveError
+from snapserve.migration.pages import Pages, load_kernels
 from snapserve.migration.parcel import Parcel
 from snapserve.snapshot.manifest import CHUNK
 
@@ -62,6 +62,46 @@ def test_of_a_block_that_was_sent_unfinished_only_what_is_new_is_sent_again(devi
         destination.scatter(parcel, [5, 8])
     for pages in (source, destination):
         pages.rest()
+
+
+def positions(width):
+    """Of 16 tokens that take turns, with so many bytes each."""
+    return torch.arange(PAGE) // width % 16
+
+
+@pytest.mark.parametrize("on_host", [False, True], ids=["direct", "staged"])
+@pytest.mark.parametrize(("layout", "width"), [("layer by layer", 128), ("block by block", 4), ("apart", 2)])
+def test_the_unfilled_part_of_a_block_is_sent_as_zeros_and_the_source_keeps_it(device, layout, width, on_host):
+    theirs, ours, expected = cache(layout, device, 1), cache(layout, device, 2), cache(layout, device, 1)
+    source, destination = Pages(theirs, positions(width)), Pages(ours)
+    blocks, filled = [7, 0, 3, 5, 2], {1: 5, 3: 0, 4: 15}
+    destination.scatter(sent(source.gather(blocks, on_host, filled=filled)), blocks)
+    assert all(map(torch.equal, theirs, expected))
+    for layer, origin in zip(ours, expected, strict=True):
+        for row, block in enumerate(blocks):
+            assert torch.equal(layer[block].cpu(), origin[block].cpu() * (positions(width) < filled.get(row, 16)))
+    for pages in (source, destination):
+        pages.rest()
+
+
+def test_an_empty_draft_is_completed_by_its_tokens_alone(device):
+    load_kernels(torch.empty(0, device=device).device)
+    theirs, ours = cache("layer by layer", device, 1), cache("layer by layer", device, 2)
+    source, destination = Pages(theirs, positions(256)), Pages(ours)
+    destination.scatter(empty := sent(source.gather([4], True, as_draft=True, filled={0: 0})), [1])
+    assert not empty.data.any()
+    for tokens in (2, 4):
+        destination.scatter(parcel := sent(source.gather([4], True, over=[0], filled={0: tokens})), [1])
+        assert parcel.contents.size == LAYERS * 512
+    for layer, origin in zip(ours, theirs, strict=True):
+        assert torch.equal(layer[1, :1024], origin[4, :1024]) and not layer[1, 1024:].any()
+    for pages in (source, destination):
+        pages.rest()
+
+
+def test_without_a_known_layout_a_block_that_is_not_full_is_refused():
+    with pytest.raises(SnapserveError, match="only full blocks"):
+        Pages(cache("apart", "cpu", 1)).gather([4], True, filled={0: 3})
 
 
 @pytest.mark.parametrize("landed", [[0, 1, 2], [2, 0]], ids=["all", "some"])

@@ -1,0 +1,55 @@
+"""The levers of `levers.py`, and some on what a KV cache holds and sends. It is vLLM's `--worker-extension-cls`."""
+
+import struct
+
+from tests.migration import levers
+from tests.migration.levers import FOLDER, before, pulled
+
+STALE = struct.pack("<f", 1234.5) * 4
+"""Stands for the KV of other users' requests."""
+_is_to_be_filled = []
+
+
+def on_schedule(scheduler, *_):
+    """The lever `stale` fills the whole cache before the next request. Pull it while none runs."""
+    if pulled("stale") and scheduler.reset_prefix_cache() and scheduler.requests:
+        _is_to_be_filled.append(True)
+        (FOLDER / "stale").unlink()
+
+
+def on_step(worker, *_):
+    if _is_to_be_filled and _is_to_be_filled.pop():
+        for cache in worker.model_runner.kv_caches:
+            cache.data.fill_(struct.unpack("<4f", STALE)[0])
+
+
+def __getattr__(name):
+    if name != "Levers":
+        raise AttributeError(name)
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from snapserve.migration.pages import Pages
+    from snapserve_vllm.rank import Rank
+
+    gather, answer = Pages.gather, Rank._answer
+
+    def gather_and_keep(*arguments, **named):
+        parcel = gather(*arguments, **named)
+        if pulled("keep parcels"):
+            with (FOLDER / "parcels").open("ab") as kept:
+                kept.write(parcel.data)
+        return parcel
+
+    def answer_without_layout(rank, request, descriptors):
+        found = answer(rank, request, descriptors)
+        if pulled("unknown layout") and type(request).__name__ == "Examine":
+            found.zeroes_unfilled = False
+        if pulled("unknown layout") and type(request).__name__ == "Gather":
+            assert not request.filled
+        return found
+
+    before(Scheduler, "schedule", on_schedule)
+    before(Worker, "execute_model", on_step)
+    Pages.gather, Rank._answer = gather_and_keep, answer_without_layout
+    return globals().setdefault(name, levers.Levers)
