@@ -1,22 +1,33 @@
-"""The coordinator and the keepers as Ray actors. Their calls carry snapserve's own messages, as bytes."""
+"""The coordinator and the keepers as Ray actors. Their calls carry snapserve's own messages, encrypted.
+
+A caller asks an actor for its public key, encrypts the request for it, and gives its own public key for the answers.
+"""
 
 import asyncio
 import contextlib
 import logging
 import os
+import secrets
 import time
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from snapserve import settings
+from snapserve.cluster import messages
 from snapserve.cluster.platform import KeeperGone, Node
 from snapserve.errors import SnapserveError
+from snapserve.fleet.messages import ListReplicas
+from snapserve.multicast.trust import Trust
 from snapserve_ray import upstream
+from snapserve_ray.encryption import KeyPair, encrypt
 from snapserve_ray.reservations import Reservations
+
+if TYPE_CHECKING:
+    from snapserve.cluster.coordinator import Coordinator
 
 logger = logging.getLogger("snapserve")
 
@@ -27,13 +38,13 @@ _PATIENCE_SECONDS = 60
 _MARGIN_SECONDS, _NO_DEADLINE_SECONDS = 1, 300
 
 
-def _actor(kind: type, name: str, node: str, *arguments: object, restarts: int = 0) -> Any:
+def _actor(kind: type, name: str, node: str, restarts: int = 0) -> Any:
     """Blocks. The one of this name, which is made if there is none."""
     with contextlib.suppress(ValueError):
         return ray.get_actor(name, NAMESPACE)
     options = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True, "num_cpus": 0}
     options |= {"max_restarts": restarts, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
-    return ray.remote(kind).options(**options).remote(*arguments)
+    return ray.remote(kind).options(**options).remote()
 
 
 def runtime_variables() -> dict[str, str]:
@@ -41,20 +52,29 @@ def runtime_variables() -> dict[str, str]:
     return dict(ray.get_runtime_context().runtime_env.get("env_vars") or {})
 
 
-def _coordinator(token: bytes) -> Any:
+def proposed_token() -> bytes:
+    """The token for a new cluster. One that has keepers already keeps theirs."""
+    return Trust.configured().token or secrets.token_hex(32).encode()
+
+
+def _coordinator() -> Any:
     heads = [node["NodeID"] for node in ray.nodes() if node["Alive"] and upstream.HEAD_RESOURCE in node["Resources"]]
-    return _actor(CoordinatorActor, COORDINATOR, heads[0], token, restarts=-1)
+    return _actor(CoordinatorActor, COORDINATOR, heads[0], restarts=-1)
 
 
 async def answers(request: bytes, token: bytes, repeats: bool = False) -> AsyncGenerator[bytes, None]:
     """The coordinator's, which is started if need be. If it dies, only a request that `repeats` is put again."""
     node, deadline = ray.get_runtime_context().get_node_id(), time.monotonic() + _PATIENCE_SECONDS
+    keys = KeyPair()
     while time.monotonic() < deadline:
-        stream = (await asyncio.to_thread(_coordinator, token)).answers.remote(node, request)
-        has_answered = False
+        coordinator = await asyncio.to_thread(_coordinator)
+        stream, has_answered = None, False
         try:
+            # A coordinator that restarts in between cannot decrypt this. It raises, and is asked again.
+            theirs = await coordinator.public_key.remote()
+            stream = coordinator.answers.remote(node, encrypt(request, theirs), encrypt(token, theirs), keys.public)
             async for answer in stream:
-                data = await answer
+                data = keys.decrypt(await answer)
                 has_answered, deadline = True, time.monotonic() + _PATIENCE_SECONDS
                 yield data
             if has_answered:
@@ -63,9 +83,24 @@ async def answers(request: bytes, token: bytes, repeats: bool = False) -> AsyncG
             if has_answered and not repeats:
                 raise SnapserveError("The coordinator died. Its successor goes on; see `snapserve ps`.") from None
         finally:
-            ray.cancel(stream)
+            if stream is not None:
+                ray.cancel(stream)
         await asyncio.sleep(0.2)
     raise SnapserveError("The coordinator does not start. Install snapserve on Ray's head node, and see Ray's logs.")
+
+
+class _KeeperHandle(NamedTuple):
+    """Ray does not restart a keeper, so its key is good for as long as its handle."""
+
+    actor: Any
+    public_key: Any
+    """Ray's reference to it."""
+
+
+def _keeper(node: str) -> _KeeperHandle:
+    """Blocks."""
+    actor = _actor(KeeperActor, f"keeper-{node}", node)
+    return _KeeperHandle(actor, actor.public_key.remote())
 
 
 class _Ray(Reservations):
@@ -73,7 +108,8 @@ class _Ray(Reservations):
 
     def __init__(self) -> None:
         super().__init__()
-        self._keepers: dict[str, Any] = {}
+        self._keepers: dict[str, _KeeperHandle] = {}
+        self._keys = KeyPair()
         self._deadlines: dict[str, float] = {}
 
     async def nodes(self) -> list[Node]:
@@ -98,21 +134,23 @@ class _Ray(Reservations):
 
     async def ask(self, node: str, request: bytes) -> bytes:
         if node not in self._keepers:
-            self._keepers[node] = await asyncio.to_thread(_actor, KeeperActor, f"keeper-{node}", node)
-        call = (keeper := self._keepers[node]).answer.remote(request)
+            self._keepers[node] = await asyncio.to_thread(_keeper, node)
+        keeper, call = self._keepers[node], None
         try:
-            return bytes(await call)
+            call = keeper.actor.answer.remote(encrypt(request, await keeper.public_key), self._keys.public)
+            return self._keys.decrypt(await call)
         except RayError as error:
             if self._keepers.get(node) is keeper:
                 del self._keepers[node]
             raise KeeperGone(str(error).strip().rpartition("\n")[2].strip()) from None
         except asyncio.CancelledError:
-            ray.cancel(call)
+            if call is not None:
+                ray.cancel(call)
             raise
 
     async def dismiss(self, node: str) -> None:
         if keeper := self._keepers.pop(node, None):
-            ray.kill(keeper)
+            ray.kill(keeper.actor)
 
     async def starting_replicas(self) -> dict[tuple[str, str], set[str]] | None:
         with contextlib.suppress(RayError):
@@ -121,29 +159,43 @@ class _Ray(Reservations):
 
 
 class CoordinatorActor:
-    async def __init__(self, token: bytes) -> None:  # type: ignore[misc]
-        from snapserve.cluster.coordinator import Coordinator
+    """It has no arguments, because Ray would keep them in its GCS. The first request brings the token."""
+
+    async def __init__(self) -> None:  # type: ignore[misc]
         from snapserve.fleet import logs
 
         logs.write_to(settings.home(), COORDINATOR)
-        self._coordinator = Coordinator(_Ray(), token)
-        self._running = asyncio.create_task(self._run())
+        self._keys = KeyPair()
+        self._coordinator: Coordinator | None = None
+        if ray.get_runtime_context().was_current_actor_reconstructed:
+            self._start(proposed_token())
 
-    async def _run(self) -> None:
+    def _start(self, token: bytes) -> "Coordinator":
+        from snapserve.cluster.coordinator import Coordinator
+
+        self._coordinator = Coordinator(_Ray(), token)
+        self._running = asyncio.create_task(self._run(self._coordinator))
+        return self._coordinator
+
+    async def _run(self, coordinator: "Coordinator") -> None:
         try:
-            await self._coordinator.run()
+            await coordinator.run()
         except Exception:
             logger.exception("The coordinator failed.")
             await asyncio.sleep(1)
             os._exit(1)  # Ray starts another.
         ray.kill(ray.get_runtime_context().current_actor)
 
-    async def answers(self, node: str, request: bytes) -> AsyncGenerator[bytes, None]:
+    async def public_key(self) -> bytes:
+        return self._keys.public
+
+    async def answers(self, node: str, request: bytes, token: bytes, reply_key: bytes) -> AsyncGenerator[bytes, None]:
         from snapserve.cluster import desk
 
-        async with contextlib.aclosing(desk.answers(self._coordinator, node, request)) as stream:
+        coordinator = self._coordinator or self._start(self._keys.decrypt(token))
+        async with contextlib.aclosing(desk.answers(coordinator, node, self._keys.decrypt(request))) as stream:
             async for answer in stream:
-                yield answer
+                yield encrypt(answer, reply_key)
 
 
 class KeeperActor:
@@ -155,6 +207,7 @@ class KeeperActor:
         for name in carried(runtime_variables()):
             os.environ.pop(name, None)
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray numbers GPUs as the machine does.
+        self._keys = KeyPair()
         self._keeper = Keeper(ray.util.get_node_ip_address(), lambda request: answers(request, self._token))
         self._watching = asyncio.create_task(self._watch())
 
@@ -168,8 +221,12 @@ class KeeperActor:
             await asyncio.sleep(1)
             if self._token and time.monotonic() > self._keeper.heard_at + _SILENCE_SECONDS:
                 self._keeper.heard_at = time.monotonic()
-                with contextlib.suppress(RayError, IndexError):
-                    await asyncio.to_thread(_coordinator, self._token)
+                with contextlib.suppress(RayError, SnapserveError, IndexError):
+                    async for _ in answers(messages.encode(ListReplicas()), self._token):
+                        pass  # Any request starts one.
 
-    async def answer(self, request: bytes) -> bytes:
-        return await self._keeper.answer(request)
+    async def public_key(self) -> bytes:
+        return self._keys.public
+
+    async def answer(self, request: bytes, reply_key: bytes) -> bytes:
+        return encrypt(await self._keeper.answer(self._keys.decrypt(request)), reply_key)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import secrets
 import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,6 @@ from snapserve.cluster import messages, neighbours
 from snapserve.cluster.messages import Reply
 from snapserve.errors import InputError, SnapserveError
 from snapserve.fleet.messages import Event
-from snapserve.multicast.trust import Trust
 from snapserve_ray import actors
 
 logger = logging.getLogger("ray.serve")
@@ -40,8 +38,7 @@ def joined(address: str) -> Iterator[None]:
 
 
 async def ask(request: object, kind: type[Reply], on_event: Callable[[Event], object], repeats: bool = False) -> Reply:
-    # A cluster that has keepers already keeps their token.
-    token, answer = Trust.configured().token or secrets.token_hex(32).encode(), None
+    token, answer = actors.proposed_token(), None
     async with contextlib.aclosing(actors.answers(messages.encode(request), token, repeats)) as answers:
         async for data in answers:
             if isinstance(answer := messages.decode(data), Event):

@@ -18,6 +18,7 @@ from snapserve.fleet.places import Place, Suits
 from snapserve.fleet.refuge import HOLD_SECONDS
 from snapserve.fleet.remote_replica import RemoteReplica
 from snapserve.fleet.stream import Stream
+from snapserve_ray.encryption import KeyPair
 from snapserve_ray.server import LEAVING
 
 logger = logging.getLogger("ray.serve")
@@ -31,6 +32,7 @@ class Replicas:
     """Those that one ingress has been routed to."""
 
     def __init__(self) -> None:
+        self.keys = KeyPair()
         self._known: dict[tuple[str, str], RemoteReplica] = {}
         self._leased_at: dict[RemoteReplica, float] = {}
         self._emptying: dict[RemoteReplica, asyncio.Task[None]] = {}
@@ -93,7 +95,8 @@ class Borrower:
         self._context = contextvars.copy_context()
 
     async def _hold(self, found: "asyncio.Future[RemoteReplica | None]") -> None:
-        call, place = self._handle.snapserve_lease.remote(self._body), None
+        keys = self._replicas.keys
+        call, place = self._handle.snapserve_lease.remote(self._body, keys.public), None
         try:
             with contextlib.suppress(RayActorError, RequestCancelledError):
                 async for news in call:
@@ -102,7 +105,7 @@ class Borrower:
                     elif news == LEAVING:
                         break
                     else:
-                        found.set_result(place := await self._replicas.at(messages.decode(news)))
+                        found.set_result(place := await self._replicas.at(messages.decode(keys.decrypt(news))))
             if place:  # The Serve replica has died, and its engine is about to be stopped.
                 self._replicas.on_leaving(place)
         except Exception as error:

@@ -13,6 +13,7 @@ from snapserve.errors import SnapserveError
 from snapserve.fleet import relay
 from snapserve.fleet.messages import LOAD_ADAPTER, Done
 from snapserve_ray import actors, asking, calls, settings, upstream, upstream_llm
+from snapserve_ray.encryption import encrypt
 from snapserve_ray.reservations import slots_of
 
 LEAVING = b""
@@ -89,7 +90,7 @@ class LLMServer(upstream_llm.Server, engine=Engine):
 
     _stopping: "asyncio.Future[None] | None" = None
 
-    async def snapserve_lease(self, body: Any) -> AsyncGenerator[bytes, None]:
+    async def snapserve_lease(self, body: Any, reply_key: bytes) -> AsyncGenerator[bytes, None]:
         """Serve routes and counts this call in place of the request, whose bytes go straight to the engine.
 
         It says where that is, and later that this replica is leaving. It ends when the ingress cancels it.
@@ -98,7 +99,7 @@ class LLMServer(upstream_llm.Server, engine=Engine):
         self._stopping = self._stopping or asyncio.create_task(_until_stopping())
         if not upstream.is_stopping():
             await self.load_adapter()
-            yield messages.encode(self.engine.engaged)
+            yield encrypt(messages.encode(self.engine.engaged), reply_key)  # It has the cluster's token.
             await asyncio.shield(self._stopping)
         yield LEAVING
         await asyncio.Future()

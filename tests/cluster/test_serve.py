@@ -10,8 +10,9 @@ import torch
 import yaml
 
 import snapserve
+from benchmarks.network import TOKEN
 from tests import buckets
-from tests.cluster import clusters
+from tests.cluster import clusters, packets
 from tests.cluster.clusters import MODEL
 from tests.command import Command, ask, request, status, tokens, wait_until
 from tests.migration.hosts import ROOT, chat, completion, finished, under_way, undisturbed
@@ -25,6 +26,8 @@ LOAD = [
     completion(240, stream=False),
     chat(240, n=2, temperature=1, seed=3),
 ]
+SECRETS = {name: f"the-secret-in-{name}" for name in ("VLLM_API_KEY", "HF_TOKEN", "AWS_SECRET_ACCESS_KEY")}
+IN_THE_CLEAR = "an argument of a plain Ray task"
 # As `serve deploy` does through the dashboard, which the test cluster does not run.
 DEPLOY = """
 from ray import serve
@@ -77,7 +80,12 @@ def on_every_replica(cluster):
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    with clusters.cluster(tmp_path_factory.mktemp("serve"), 4) as cluster, cluster.ray.head.entered():
+    with (
+        clusters.cluster(tmp_path_factory.mktemp("serve"), 4) as cluster,
+        cluster.ray.head.entered(),
+        # The head has the GCS, the coordinator and the ingress, so it sees all that snapserve sends through Ray.
+        packets.watched(cluster.ray.head, [TOKEN, IN_THE_CLEAR, *SECRETS.values()]) as cluster.seen,
+    ):
         cluster.ray.join(*cluster.hosts[1:3], gpus=1)
         cluster.show_model(cluster.ray.head)
         cluster("snapshot", MODEL)
@@ -132,6 +140,30 @@ def test_killing_the_coordinator_fails_no_stream_and_a_node_that_ray_drains_hand
     wait_until(lambda: [replica["node"] for replica in cluster.ps()] == ["host2"], 30)
     wait_until(lambda: cluster.serving["running"] == len(LOAD), 10)
     assert finished(cluster, clients) == cluster.expected and not cluster.prefills()
+
+
+def test_no_key_or_token_crosses_ray_in_the_clear_also_after_a_keeper_and_the_coordinator_are_lost(cluster):
+    """By now the token has gone to every keeper, Serve replica and lease, and back to a new coordinator."""
+    head = cluster.on(cluster.ray.head)
+    head.environment = head.environment | SECRETS
+    head("warm", MODEL, "--name", "keyed", "--replicas", 0, "--ray", "auto", "--port", 0)
+    (keeper,) = cluster.processes(cluster.ray.head, "ray::KeeperActor")
+    keeper.kill()
+    wait_until(lambda: not keeper.is_running() and serving(cluster), 60)
+    # Ray does not restart this one, so a keeper starts the next.
+    cluster.ray.python("ray.kill(ray.get_actor('coordinator', 'snapserve'))")
+    wait_until(lambda: serving(cluster), 60)
+    head("stop", "keyed")
+    assert undisturbed(cluster, LOAD[:1]) == cluster.expected[:1]
+    cluster.ray.python("ray.get(ray.remote(lambda text: 0).options(num_cpus=0).remote(sys.argv[1]))", IN_THE_CLEAR)
+    wait_until(lambda: IN_THE_CLEAR in cluster.seen, 30)
+    assert cluster.seen == {IN_THE_CLEAR}
+
+
+def test_the_nodes_take_the_configured_token(cluster, tmp_path):
+    puller = Command(tmp_path / "store")
+    puller.environment |= {"SNAPSERVE_TOKEN": TOKEN}
+    assert puller.json("pull", "bytes", "--from", cluster.hosts[0].address)["hosts"][0]["received"]
 
 
 @pytest.fixture
