@@ -1,6 +1,6 @@
 # A Ray cluster for snapserve. NOT RUN ON KUBERNETES: check it against your KubeRay version.
 #
-#   kubectl create secret generic snapserve --from-literal=token=$(openssl rand -hex 32)
+#   openssl rand -hex 32 | kubectl create secret generic snapserve --from-file=token=/dev/stdin
 #   kubectl apply -f kuberay.yaml
 #   kubectl exec HEAD-POD -- snapserve warm MODEL --replicas 8 --ray auto --host 0.0.0.0
 #
@@ -22,6 +22,8 @@ spec:
             image: example.invalid/snapserve:latest
             env: &environment
               - { name: SNAPSERVE_HOME, value: /store/snapserve }
+              # Only if nobody else can read the pods' network: weights and KV blocks then cross it unencrypted.
+              # - { name: SNAPSERVE_TRUSTED_NETWORK, value: "1" }
               - name: SNAPSERVE_TOKEN
                 valueFrom: { secretKeyRef: { name: snapserve, key: token } }
             ports:
