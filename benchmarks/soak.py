@@ -1,4 +1,4 @@
-"""Scales, migrates, checkpoints, restores and kills replicas at random, under streaming load.
+"""Scales, migrates, checkpoints, restores, kills, crashes and hangs replicas at random, under streaming load.
 
 usage: python -m benchmarks.soak MODEL FOLDER [--minutes 15] [--seed 0] [--clients 4] [-- VLLM ARGUMENTS]
 
@@ -16,6 +16,7 @@ import signal
 import sys
 import threading
 import time
+import urllib.error
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import crash_plugin
 from benchmarks.servers import NAME, send, snapserve
 from snapserve.fleet import channel, client, gpus
 
@@ -65,7 +67,7 @@ def answer(url: str, question: int, is_cached: bool = False) -> object:
 
 class Load:
     def __init__(self, url: str, clients: int) -> None:
-        self._url, self._clients = url, clients
+        self.url, self._clients = url, clients
         self._expected = [answer(url, question) for question in range(len(_QUESTIONS))]
         self.outcomes: list[str] = []
         self.began: dict[int, float] = {}
@@ -87,7 +89,7 @@ class Load:
         while not stop.is_set():
             question, self.began[number] = random.randrange(len(_QUESTIONS)), time.monotonic()
             try:
-                is_same = answer(self._url, question, random.random() < 0.5) == self._expected[question]
+                is_same = answer(self.url, question, random.random() < 0.5) == self._expected[question]
                 self.outcomes.append("whole" if is_same else "altered")
             except Exception as error:
                 print(f"A stream failed: {error!r}", flush=True)
@@ -99,7 +101,7 @@ class Operator:
     def __init__(self, home: Path, model: str, arguments: list[str], seed: int) -> None:
         self._home, self._model, self._arguments, self._random = home, model, arguments, random.Random(seed)
         self.load: Load
-        self._killed_at = 0.0
+        self._faulted_at = 0.0
         self.done = Counter[str]()
 
     def run(self, *words: object) -> Any:
@@ -114,7 +116,8 @@ class Operator:
         return [replica for replica in self.run("ps") if replica["state"] in states]
 
     def act(self) -> None:
-        action = self._random.choices([self.scale, self.migrate, self.checkpoint, self.kill], [3, 5, 2, 1])[0]
+        actions = [self.scale, self.migrate, self.checkpoint, self.kill, self.crash, self.hang]
+        action = self._random.choices(actions, [3, 5, 2, 1, 0.7, 0.7])[0]
         action()
         self.done[action.__name__] += 1
         time.sleep(self._random.uniform(0, 3))
@@ -138,13 +141,48 @@ class Operator:
         self.run("gc")
 
     def kill(self) -> None:
-        """No stream meets two kills, because its fourth ends it. The oldest engine is spared, so that one grows old."""
-        wait_until(lambda: min(self.load.began.values()) > self._killed_at)
-        replicas = sorted(self.in_state("serving", "standby"), key=lambda r: psutil.Process(r["pid"]).create_time())
-        victim, serving = self._random.choice(replicas[1:] or replicas), len(self.in_state("serving"))
-        os.killpg(victim["pid"], signal.SIGKILL)
-        self._killed_at = time.monotonic()
-        wait_until(lambda: victim["pid"] not in [replica["pid"] for replica in self.run("ps")])
+        self._lose("serving", "standby", fault=lambda pid: os.killpg(pid, signal.SIGKILL))
+
+    def hang(self) -> None:
+        def stop_core(pid: int) -> None:
+            next(child for child in psutil.Process(pid).children() if "EngineCore" in child.name()).suspend()
+
+        self._lose("serving", fault=stop_core)
+
+    def crash(self) -> None:
+        """A new request that crashes any engine, sent three times."""
+        body = {"model": NAME, "prompt": secrets.token_hex(), "ignore_eos": True, "vllm_xargs": {crash_plugin.MARK: 1}}
+        with self._one_fault():
+            before = self._deaths()
+            for _ in range(3):
+                try:
+                    send(f"{self.load.url}/completions", body).close()
+                    raise RuntimeError("A crashing request was answered.")
+                except urllib.error.HTTPError as error:
+                    if error.code != 400:
+                        raise
+            wait_until(lambda: self._deaths() >= before + 2)
+        if (deaths := self._deaths() - before) != 2:
+            raise RuntimeError(f"A crashing request took {deaths} engines.")
+
+    def _deaths(self) -> int:
+        counts = snapserve("metrics", home=self._home)
+        return int(float(counts.partition('snapserve_failures_total{kind="replica"}')[2].split()[0]))
+
+    def _lose(self, *states: str, fault: Callable[[int], None]) -> None:
+        """The oldest engine is spared, so that one grows old."""
+        with self._one_fault():
+            replicas = sorted(self.in_state(*states), key=lambda r: psutil.Process(r["pid"]).create_time())
+            fault(victim := self._random.choice(replicas[1:] or replicas)["pid"])
+            wait_until(lambda: victim not in [replica["pid"] for replica in self.run("ps")])
+
+    @contextlib.contextmanager
+    def _one_fault(self) -> Iterator[None]:
+        """No stream meets two faults, because its fourth lost replica ends it."""
+        wait_until(lambda: min(self.load.began.values()) > self._faulted_at)
+        serving = len(self.in_state("serving"))
+        yield
+        self._faulted_at = time.monotonic()
         self.run("scale", serving)
 
     def measure(self) -> dict[str, float]:
@@ -202,6 +240,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=4)
     at = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     given, arguments = parser.parse_args(sys.argv[1:at]), sys.argv[at + 1 :]
+    crash_plugin.install(given.folder / "crash-plugin")
     operator = Operator(given.folder, given.model, arguments, given.seed)
     try:
         operator.load = Load(operator.warm(), given.clients)

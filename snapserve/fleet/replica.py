@@ -31,8 +31,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("snapserve")
 
 DRAIN_SECONDS = 30
-_QUICK_RESTARTS = 5  # After more in a row, each within _STABLE_SECONDS of serving, it waits as `failed`.
+_QUICK_RESTARTS = 5  # After more failures in a row, a replica that cannot start waits as `failed`.
 _LONGEST_DELAY = 300
+_LONGEST_DELAY_AFTER_SERVING = 15  # Requests may have crashed it, and other clients' streams are waiting for it.
 _LAST_WORD_SECONDS = 1
 _STABLE_SECONDS = 60
 
@@ -247,12 +248,12 @@ class Replica:
                 await self._end_failed_engine()
                 break
             failures = 1 if up_since and time.monotonic() - up_since > _STABLE_SECONDS else failures + 1
-            await self._wait_to_restart(failures)
+            await self._wait_to_restart(failures, has_served=up_since is not None)
         await self._clean_up()
 
-    async def _wait_to_restart(self, failures: int) -> None:
-        delay = restart_delay(failures)
-        self.become("starting" if failures <= _QUICK_RESTARTS else "failed")
+    async def _wait_to_restart(self, failures: int, has_served: bool) -> None:
+        delay = min(restart_delay(failures), _LONGEST_DELAY_AFTER_SERVING if has_served else _LONGEST_DELAY)
+        self.become("starting" if has_served or failures <= _QUICK_RESTARTS else "failed")
         self.revision.say(f"{self.error}\nStarting {self.id} again{f' in {delay} s' if delay else ''}.")
         self.errand = Errand(is_restart=True)
         await self._end_failed_engine()

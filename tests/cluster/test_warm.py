@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import shutil
 
 import psutil
 import pytest
@@ -10,8 +11,9 @@ from tests import buckets
 from tests.checkpoints import llama_tensors
 from tests.cluster import clusters
 from tests.cluster.clusters import MODEL
-from tests.command import Command, request, samples, status, tokens, wait_until
+from tests.command import Command, ask, request, samples, status, tokens, wait_until
 from tests.migration.hosts import (
+    TEXT,
     VLLM,
     Client,
     chat,
@@ -90,7 +92,9 @@ def test_killing_the_coordinator_fails_no_stream_and_its_successor_finds_every_r
 
 def test_a_migrated_replica_stands_by_with_no_gpu_reserved_until_it_wakes(cluster, tmp_path):
     requests = [*LOAD, completion(240, model=tuned(cluster, tmp_path))]
+    shutil.rmtree(tmp_path / "adapter")
     expected = undisturbed(cluster, requests)
+    assert undisturbed(cluster, requests[-1:] * 4) == expected[-1:] * 4 != expected[:1] * 4
     # The counts are up to a second old.
     wait_until(lambda: not any(replica["running"] for replica in cluster.ps()), 20)
     clients = under_way(cluster, requests)
@@ -109,7 +113,7 @@ def test_a_node_that_joins_gets_the_image_from_its_peers_and_takes_over_as_a_lab
     clients, new = under_way(cluster, LOAD), cluster.hosts[3]
     cluster.ray.join(new, gpus=2, labels=GATEWAY)
     cluster.ray.join(cluster.hosts[4], labels=GATEWAY)
-    wait_until(lambda: {image["kind"] for image in cluster.on(new).json("ls")} == {"source", "engine"}, 60)
+    wait_until(lambda: {image["kind"] for image in cluster.on(new).json("ls")} == {"source", "engine", "files"}, 60)
     # The head's gateway drains.
     assert finished(cluster, clients) == cluster.expected
     wait_until(lambda: not cluster.processes(cluster.ray.head, "snapserve.cluster.gateway"), 30)
@@ -183,10 +187,12 @@ asyncio.run(main(next(n["NodeID"] for n in ray.nodes() if n["NodeManagerHostname
     assert cluster.ray.python(source) == [True, False, ["1"]]
 
 
-def test_a_rollout_serves_the_new_weights_and_an_idle_deployment_wakes_for_a_request(cluster, tmp_path):
+def test_a_rollout_serves_new_weights_and_files_without_migration_and_an_idle_deployment_wakes(cluster, tmp_path):
     before, other = cluster.json("scale", 1)["replicas"], write_byte_llama(tmp_path / "other", llama_tensors(seed=1))
     clients = under_way(cluster, LOAD)
-    with cluster.start("warm", other, "--replace", "m", "--idle-timeout", "1s") as rollout:
+    (template := tmp_path / "template.jinja").write_text("abc")
+    words = ["--no-migration", "--idle-timeout", "1s", "--", *VLLM, "--chat-template", template]
+    with cluster.start("warm", other, "--replace", "m", *words) as rollout:
         wait_until(lambda: [replica["id"] for replica in cluster.in_state("draining")] == [before[0]["id"]])
         assert finished(cluster, clients) == cluster.expected
         assert "Traceback" not in rollout.communicate()[1] and rollout.returncode == 0
@@ -194,6 +200,8 @@ def test_a_rollout_serves_the_new_weights_and_an_idle_deployment_wakes_for_a_req
     assert undisturbed(cluster, LOAD[:1]) != cluster.expected[:1] and [r["pid"] for r in cluster.ps()] == [
         standby["pid"]
     ]
+    assert ask(cluster.url, "/tokenize", {"messages": [{"role": "user", "content": TEXT}]})["count"] == len("abc")
+    assert undisturbed(cluster, [completion(8, model="tuned")])
 
 
 def test_a_model_in_a_bucket_is_fetched_with_the_commands_keys(cluster, tmp_path, monkeypatch):

@@ -69,8 +69,8 @@ def raw(method, target, body=None, headers=AUTHORIZED, version="1.1", is_chunked
     return "\r\n".join([f"{method} {target} HTTP/{version}", *lines, "", ""]).encode() + data
 
 
-def completion(body=PROMPT, headers={}, target="/v1/completions", **how):
-    return raw("POST", target, body, AUTHORIZED | headers, **how)
+def completion(body=PROMPT, headers=(), target="/v1/completions", **how):
+    return raw("POST", target, body, AUTHORIZED | dict(headers), **how)
 
 
 SAME_ANSWERS = {

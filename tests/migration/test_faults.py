@@ -1,5 +1,7 @@
 """Requests that crash real engines, cores that hang, and streams whose weights or adapters have changed."""
 
+import contextlib
+import http.client
 import json
 import shutil
 import time
@@ -50,6 +52,19 @@ def failures(host, kind):
     return metrics(host.url)["failures_total", kind]
 
 
+def deaths_after(host, least):
+    """The count once the agent has seen so many, and its lone replica serves again."""
+    wait_until(lambda: failures(host, "replica") >= least, 30)
+    serving(host, 1)
+    return failures(host, "replica")
+
+
+def has_failed(client):
+    with contextlib.suppress(AssertionError, OSError, http.client.HTTPException):
+        return not client.answer()
+    return True
+
+
 def core_of(replica):
     (core,) = [child for child in psutil.Process(replica.pid).children() if "EngineCore" in child.name()]
     return core
@@ -57,8 +72,8 @@ def core_of(replica):
 
 def test_a_request_that_crashes_engines_is_refused_after_two_deaths_and_the_others_finish(host):
     sent = []
-    http = openai.DefaultHttpxClient(trust_env=False, event_hooks={"request": [sent.append]})
-    sdk = openai.OpenAI(base_url=host.url, api_key="none", http_client=http)
+    transport = openai.DefaultHttpxClient(trust_env=False, event_hooks={"request": [sent.append]})
+    sdk = openai.OpenAI(base_url=host.url, api_key="none", http_client=transport)
     clients = under_way(host, BYSTANDERS)
     for _ in range(2):
         with pytest.raises(openai.BadRequestError, match="crashes the engine"):
@@ -81,7 +96,7 @@ def test_on_a_lone_replica_so_is_one_of_a_route_that_cannot_be_resumed(host):
         wait_until(lambda: failures(host, "replica") > before)
         host.let_go("slow")
         assert (crashing.result(), bystander.result()) == (400, expected)
-    assert finished(host, clients) == host.expected[:1] and failures(host, "replica") == before + 2
+    assert finished(host, clients) == host.expected[:1] and deaths_after(host, before + 2) == before + 2
 
 
 def test_a_stream_that_crashes_engines_ends_with_that_error_and_its_repeat_gets_it_at_once(host):
@@ -90,8 +105,7 @@ def test_a_stream_that_crashes_engines_ends_with_that_error_and_its_repeat_gets_
     with request(host.url, route, body) as response:
         error = next(json.loads(line[6:])["error"] for line in response if line.startswith(b'data: {"error"'))
     assert error["code"] == 400 == status(host.url, route, body)
-    serving(host, 1)
-    assert failures(host, "replica") == before + 2
+    assert deaths_after(host, before + 2) == before + 2
 
 
 def test_a_long_step_is_waited_for(host):
@@ -135,14 +149,13 @@ def test_an_adapter_that_is_replaced_changes_no_running_stream_and_its_folder_ca
     assert load(host, tmp_path / "first") == 400 and load(host, tmp_path / "none", lora_name="b") == 404
     requests = [completion(200, model="a")] * 2
     first = undisturbed(host, requests)
-    stays, is_lost = under_way(host, requests)
+    clients = under_way(host, requests)
     assert load(host, write_adapter(tmp_path / "second", seed=5), load_inplace=True) == 200
     shutil.rmtree(tmp_path)
     kill(host.in_state("serving")[0])
     host.let_go("slow")
     # One of the two has lost its replica, and no other has the adapter that it began with.
-    outcomes = [each._reading.exception(200) for each in (stays, is_lost)]
-    assert [each.answer() for each, error in zip((stays, is_lost), outcomes, strict=True) if not error] == first[:1]
+    assert [each.answer() for each in clients if not has_failed(each)] == first[:1]
     serving(host, 2)
     second = undisturbed(host, requests)
     assert second[0] == second[1] != first[0]
@@ -168,9 +181,10 @@ def test_a_replica_that_cannot_load_an_adapter_does_not_serve(host):
 
 def test_a_stream_is_resumed_neither_on_nor_from_weights_that_were_changed_in_place(host):
     def is_cut_by_a_kill(client, replica):
+        before = host("logs", "agent").stdout.count("has other weights")
         kill(replica)
         host.let_go("slow")
-        return client._reading.exception(200) is not None
+        return has_failed(client) and host("logs", "agent").stdout.count("has other weights") == before + 1
 
     def stream_on(replica):
         """Streams that begin on the other replica are left."""
