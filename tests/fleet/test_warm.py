@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -285,6 +286,18 @@ def test_a_real_embedding_model_gets_its_own_length_and_a_longer_one_is_refused_
     cat, kitten, rates = (each["embedding"] for each in ask(url, "/v1/embeddings", {"input": texts})["data"])
     assert np.dot(cat, kitten) > 0.5 > 0.2 > np.dot(cat, rates)
     assert ask(url, "/v1/models")["data"][0]["max_model_len"] == 256
+
+
+@pytest.mark.gpu
+def test_a_draft_model_is_stored_too_so_its_folder_can_go(snapserve, built, tmp_path):
+    draft = {"model": str(write_llama(tmp_path / "draft")), "method": "draft_model", "num_speculative_tokens": 2}
+    words = [built.model, "--name", "d", "--replicas", 0, *OPTIONS, "--", *VLLM, "-sc", json.dumps(draft)]
+    url = snapserve.json("warm", *words)["url"]
+    shutil.rmtree(tmp_path / "draft")
+    snapserve("scale", 1)
+    assert tokens(url, "d", PROMPT)[:2] == built.expected[:2]
+    with request(url, "/metrics") as page:
+        assert re.search(r"^vllm:spec_decode_num_accepted_tokens_total{.*} [1-9]", page.read().decode(), re.M)
 
 
 def test_two_swapped_tensors_fail_the_canary(snapserve, built):

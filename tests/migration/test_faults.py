@@ -117,6 +117,8 @@ def test_a_long_step_is_waited_for(host):
 
 
 def test_a_deadlocked_core_is_replaced_and_its_streams_go_on(host):
+    """On a GPU, run it alone. Other engines' kernels would count as this core's work."""
+    host("scale", 1)
     (replica,), clients = serving(host, 1), under_way(host, BYSTANDERS[:3])
     host.pull("deadlock")
     wait_until(lambda: failures(host, "hang"), 120)
