@@ -1,6 +1,7 @@
 """The TLS settings of a node and of its callers. The proofs of the token vouch for a certificate, and no authority."""
 
 import datetime
+import functools
 import os
 import ssl
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from snapserve.errors import InputError
 
 
+@functools.cache
 def client_context() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3

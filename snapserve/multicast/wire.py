@@ -18,6 +18,7 @@ SILENCE_SECONDS = 5.0
 """A peer that sends or takes nothing for this long counts as hung."""
 _CALL_MICROSECONDS = 250_000
 _AHEAD = 4096  # Each call into the kernel costs a handover of the GIL, so frames are read several at a time.
+_TLS_RECORD = 17 << 10  # No record is longer.
 _TLS_BATCH = 1 << 18  # Bytes of TLS records in one call into the kernel.
 _SLOWEST = 16 << 10  # Bytes a second, so that a trickle ends too.
 
@@ -58,16 +59,18 @@ class Wire:
         self._tls = tls = context.wrap_bio(self._from_socket, self._to_socket, server_side)
         deadline = time.monotonic() + SILENCE_SECONDS
         with self._failures():
-            while not tls.version():
-                if time.monotonic() > deadline:
-                    raise TimeoutError
+            while True:
                 with contextlib.suppress(ssl.SSLWantReadError):
                     tls.do_handshake()
-                self._move(memoryview(self._to_socket.read()), self._socket.send)
-                if not tls.version():
-                    with contextlib.suppress(BlockingIOError):
-                        self._read_ahead(_AHEAD)
-        return tls.getpeercert(binary_form=True) or b""
+                if self._to_socket.pending:
+                    self._move(memoryview(self._to_socket.read()), self._socket.send)
+                    deadline = time.monotonic() + SILENCE_SECONDS
+                if tls.version():
+                    return tls.getpeercert(binary_form=True) or b""
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                with contextlib.suppress(BlockingIOError):
+                    self._read_ahead(0)
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -158,12 +161,13 @@ class Wire:
     def _decrypt_into(self, out: memoryview) -> int:
         """Decrypt at most one record. Raises BlockingIOError if none has arrived whole."""
         assert self._tls is not None
-        if not self.has_unread:
-            self._read_ahead(len(out))
+        if self.has_unread:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                return cast(int, self._tls.read(len(out), cast(bytearray, out)))
+        self._read_ahead(len(out))
         try:
             return cast(int, self._tls.read(len(out), cast(bytearray, out)))
         except ssl.SSLWantReadError:
-            self._read_ahead(len(out))
             raise BlockingIOError from None
 
     def _receive_plain(self, out: memoryview) -> int:
@@ -174,7 +178,7 @@ class Wire:
         return len(data)
 
     def _read_ahead(self, size: int) -> None:
-        if not (data := self._socket.recv(min(size + _AHEAD, _TLS_BATCH))):
+        if not (data := self._socket.recv(min(size + _TLS_RECORD, _TLS_BATCH))):
             raise PeerError(f"{self.peer} closed the connection.")
         self._from_socket.write(data)
 

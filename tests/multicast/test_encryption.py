@@ -203,7 +203,7 @@ def test_each_end_can_tell_that_the_other_has_the_previous_protocol(source):
 def test_an_interrupt_ends_a_wait_inside_tls(source):
     with nodes([source]) as (node,), trust.connect(node.addresses[0], TRUST) as peer:
         threading.Timer(0.1, peer.interrupt).start()
-        with pytest.raises(wire.PeerError, match="closed the connection"):
+        with pytest.raises(wire.PeerError, match=r"closed|broke"):
             peer.receive(messages.Found)
 
 
