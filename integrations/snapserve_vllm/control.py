@@ -61,29 +61,33 @@ class _Server:
             headers.get(messages.SECRET_HEADER.encode(), b""), self._secret
         ):
             await self._answer_order(scope, receive, send)
-        elif messages.ADAPTERS_HEADER.encode() in headers:
-            route = self._resolve if path == messages.RESOLVE_ROUTE else self._inner
-            trying = self._adapters.try_out(route, scope, receive, send)
-            await self._while_alive(trying)
-        elif scope["method"] != "POST":
-            await self._inner(scope, receive, send)
-        else:
+        elif scope["method"] in ("POST", "DELETE"):
             await self._answer_client(scope, receive, send, headers)
+        else:
+            await self._inner(scope, receive, send)
 
     async def _answer_client(self, scope: Scope, receive: Any, send: Any, headers: dict[bytes, bytes]) -> None:
-        seconds = headers.get(messages.ISOLATION_HEADER.encode())
-        updates_weights = upstream.updates_weights(scope["path"])
+        seconds, stream = headers.get(messages.ISOLATION_HEADER.encode()), headers.get(STREAM_HEADER.encode())
+        if messages.ADAPTERS_HEADER.encode() in headers:
+            route = self._try_adapters
+        else:
+            route = self._update_weights if upstream.updates_weights(scope["path"]) else self._inner
         async with self._isolation.admit(None if seconds is None else float(seconds)) as admission:
-            if stream := headers.get(STREAM_HEADER.encode()):
-                return await self._made_streams().serve(stream.decode(), admission, self._inner, scope, receive, send)
-            if not updates_weights:
-                return await _Blamed(admission, send).run(functools.partial(self._inner, scope, receive))
+            if stream:
+                await self._made_streams().serve(stream.decode(), admission, route, scope, receive, send)
+            else:
+                await _Blamed(admission, send).run(functools.partial(route, scope, receive))
+
+    async def _try_adapters(self, scope: Scope, receive: Any, send: Any) -> None:
+        route = self._resolve if scope["path"] == messages.RESOLVE_ROUTE else self._inner
+        await self._while_alive(self._adapters.try_out(route, scope, receive, send))
+
+    async def _update_weights(self, scope: Scope, receive: Any, send: Any) -> None:
+        self._weights.note_update()
+        try:
+            await self._while_alive(self._inner(scope, receive, send))
+        finally:
             self._weights.note_update()
-            try:
-                await self._while_alive(self._inner(scope, receive, send))
-            finally:
-                self._weights.note_update()
-        return None
 
     def _made_streams(self) -> "Streams":
         # Only here, so that an engine that does not migrate depends on none of the names that this needs in vLLM.

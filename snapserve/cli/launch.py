@@ -13,7 +13,7 @@ from snapserve.cli import clusters, terminal
 from snapserve.cli.phases import Phases
 from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveError
 from snapserve.fleet import asking, client, conditions, gpus, option_files, server_options
-from snapserve.fleet.arguments import Arguments
+from snapserve.fleet.arguments import SECRETS, Arguments
 from snapserve.fleet.messages import Policy, Restore, Warm
 from snapserve.multicast import bucket
 from snapserve.snapshot import arrivals, removal, source
@@ -40,6 +40,9 @@ def request(
     keys = [*api_keys, *arguments.values("api-key")] or os.environ.get("VLLM_API_KEY", "").split()
     if not all(keys):
         raise InputError("An API key is empty. Give a key, or leave --api-key out.")
+    # For the same reason, and because snapserve does the downloading.
+    if token := arguments.value("hf-token"):
+        os.environ["HF_TOKEN"] = token
     # JSON cannot carry bytes that are not text.
     text = {
         name: value for name, value in os.environ.items() if not any("\udc80" <= c <= "\udcff" for c in name + value)
@@ -48,7 +51,7 @@ def request(
         **options,
         name="",
         image="",
-        arguments=arguments.without("api-key"),
+        arguments=arguments.without(*SECRETS),
         api_keys=keys,
         gpus=gpus.usable_gpus() if is_local else [],
         timeout=timeout,

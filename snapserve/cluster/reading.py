@@ -57,7 +57,9 @@ def resolve(request: Resolve) -> Resolved:
 def answer(request: Resolve | StoreFiles) -> Resolved | StoredFiles:
     if isinstance(request, Resolve):
         return resolve(request)
-    return StoredFiles(option_files.store_all(Store(), Arguments(request.arguments), Path()))
+    if token := (arguments := Arguments(request.arguments)).value("hf-token"):  # From Serve's `engine_kwargs`.
+        os.environ["HF_TOKEN"] = token
+    return StoredFiles(option_files.store_all(Store(), arguments, Path()))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ that. The deployment then makes the change on all its replicas, by content.
 """
 
 import asyncio
-import contextlib
 import json
 from collections.abc import Sequence
 
@@ -17,10 +16,19 @@ from yarl import URL
 from snapserve.errors import SnapserveError
 from snapserve.fleet import refusals, relay
 from snapserve.fleet.call import Call
-from snapserve.fleet.messages import ADAPTERS_HEADER, LOAD_ADAPTER, RESOLVE_ROUTE, UNLOAD_ADAPTER
+from snapserve.fleet.messages import (
+    ADAPTERS_HEADER,
+    GUILTY,
+    ISOLATION_HEADER,
+    LOAD_ADAPTER,
+    RESOLVE_ROUTE,
+    SUSPECT,
+    UNLOAD_ADAPTER,
+)
 from snapserve.fleet.places import Place, Service
 from snapserve.fleet.refusals import Refusal
 from snapserve.fleet.relay import Question
+from snapserve.fleet.suspects import GUILTY_ERROR, GUILTY_HEADERS, LOSSES_UNTIL_SUSPECT
 from snapserve.migration.adapters import AdapterChanges
 
 _SAGEMAKER_ROUTE = "/adapters"
@@ -50,26 +58,42 @@ async def resolve(name: str, deployments: Sequence[Service]) -> Service | None:
 
 
 async def _try_and_apply(question: Question, deployment: Service) -> web.Response:
-    tried: list[object] = []
-    response = None
-
-    def suits(replica: Place) -> bool:
-        return replica.session not in tried and replica in deployment.serving
-
     async with deployment.adapter_lock:
-        # On a cluster, the adapter's folder may be on some nodes only.
-        while response is None or (response.status == 404 and any(map(suits, deployment.serving))):
-            if (replica := await deployment.take(suits)) is None:
-                raise refusals.no_replica([deployment.name])
-            tried.append(replica.session)
-            try:
-                with contextlib.suppress(relay.NoAnswer, aiohttp.ClientError):
-                    response = await relay.copy_of(await relay.send(replica.session, question, {ADAPTERS_HEADER: "1"}))
-            finally:
-                deployment.give_back(replica)
+        response = await _try_out(question, deployment)
         if changes := msgspec.json.decode(response.headers.pop(ADAPTERS_HEADER, "{}"), type=AdapterChanges):
             try:
                 await deployment.change_adapters(changes)
             except SnapserveError as error:
                 raise Refusal(500, str(error)) from None
     return response
+
+
+async def _try_out(question: Question, deployment: Service) -> web.Response:
+    """An adapter may crash an engine like any other request."""
+    tried: list[object] = []
+    headers, deaths = {ADAPTERS_HEADER: "1"}, 0
+
+    def suits(replica: Place) -> bool:
+        return replica.session not in tried and replica in deployment.serving
+
+    while not deployment.suspects.is_guilty(question):
+        if deaths > LOSSES_UNTIL_SUSPECT or (replica := await deployment.take(suits)) is None:
+            raise refusals.no_replica([deployment.name])
+        tried.append(replica.session)
+        try:
+            response = await relay.copy_of(await relay.send(replica.session, question, headers))
+        except relay.NoAnswer as error:
+            deaths += error.is_loss or error.blame == SUSPECT
+            if error.blame == GUILTY:
+                deployment.suspects.refuse(question)
+            elif deaths:
+                headers[ISOLATION_HEADER] = "0"
+        except aiohttp.ClientError:
+            deaths += 1
+        else:
+            # On a cluster, the adapter's folder may be on some nodes only.
+            if response.status != 404 or not any(map(suits, deployment.serving)):
+                return response
+        finally:
+            deployment.give_back(replica)
+    return web.Response(status=400, body=GUILTY_ERROR, headers=GUILTY_HEADERS)

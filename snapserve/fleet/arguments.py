@@ -25,6 +25,8 @@ _REFUSED = {
     "help": "Run `vllm serve --help`.",
 }
 _REPEATABLE = "middleware"
+SECRETS = ("api-key", "hf-token")
+"""`warm` takes these out of the arguments."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Delivery:
             if error:
                 metrics.FAILURES.add(1, "stream")
                 await relay.cut(self._call.request, self._response, error)
-        except OSError:  # The client has gone.
+        except ConnectionError:  # The client has gone.
             pass
         finally:
             if keeping:
@@ -67,7 +67,7 @@ class Delivery:
         await response.prepare(self._call.request)
 
     async def _keep_alive(self, seconds: float) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(ConnectionError):
             while not self._stream.has_ended:
                 if (left := self._written_at + seconds + _GRACE_SECONDS - time.monotonic()) > 0:
                     await asyncio.sleep(left)

@@ -14,6 +14,7 @@ from snapserve.fleet.adapters import RuntimeAdapters
 from snapserve.fleet.away import Away
 from snapserve.fleet.demand import Demand
 from snapserve.fleet.growth import Growth
+from snapserve.fleet.ledger import NoRoom
 from snapserve.fleet.line import Line
 from snapserve.fleet.messages import KEPT, Event, Warm
 from snapserve.fleet.places import Place, Suits
@@ -50,7 +51,7 @@ class Deployment:
         """A replica that was migrated stands by, until the operator sets a count."""
         self.away, self.streams = Away(), set[Stream]()
         self._members: list[Replica] = []
-        self._failures_to_follow = 0
+        self._failures_to_grow, self._grow_at = 0, 0.0
         self._asked = 0
         self._demand, self._load_changed = Demand(), asyncio.Event()
         self._turn = asyncio.Lock()
@@ -320,8 +321,10 @@ class Deployment:
             if self.is_changing or not self.follows_load:
                 continue
             wanted = self._demand.wanted(now, len(self.active), self.most, self.policy.idle_timeout)
-            if wanted != len(self.active):
+            if wanted < len(self.active) or (wanted > len(self.active) and now >= self._grow_at):
                 await self._follow_to(wanted)
+            if not self.active and time.monotonic() < self._grow_at:
+                self.line.turn_away()
 
     def _dead(self) -> Replica | None:
         """One that is starting again while nothing serves. On a cluster, other nodes may."""
@@ -349,14 +352,13 @@ class Deployment:
                 async with self.turn():
                     # One more at least, if there is no room for all.
                     await self.resize(min(wanted, len(self.active) + 1) if last_try else wanted, waits=False)
-                    self._failures_to_follow = 0
+                    self._failures_to_grow = 0
                     return
             except Exception as error:
                 self.revision.say(f"{self.name} cannot follow its load: {error}")
-        if not self.active:
-            self.line.turn_away()
-        self._failures_to_follow += 1
-        await asyncio.sleep(_RETRY_SECONDS + restart_delay(self._failures_to_follow))
+                # Looking for room again costs nothing, unlike another start that fails.
+                self._failures_to_grow += last_try and not isinstance(error, NoRoom)
+        self._grow_at = time.monotonic() + _RETRY_SECONDS + restart_delay(max(self._failures_to_grow, 1))
 
     async def stop(self) -> None:
         self.is_stopping = True

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from snapserve.fleet import option_files
-from snapserve.fleet.arguments import Arguments, words_for
+from snapserve.fleet.arguments import SECRETS, Arguments, words_for
 from snapserve.fleet.recipe import option_facts
 from snapserve.fleet.vllm_options import SPELLINGS
 from snapserve.migration.adapters import Adapter, AdapterChanges
@@ -39,7 +39,7 @@ def facts(record: Record, images: Mapping[str, str]) -> Facts:
         return record.facts
     others = {name: text for name, text in record.facts.items() if not name.startswith("--")}
     words = [word for name, text in record.facts.items() if name not in others for word in _words(name[2:], text)]
-    return others | option_facts(option_files.replaced(Arguments(Arguments(words).without("api-key")), images))
+    return others | option_facts(option_files.replaced(Arguments(Arguments(words).without(*SECRETS)), images))
 
 
 def _words(name: str, text: str) -> list[str]:

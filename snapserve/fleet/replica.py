@@ -245,7 +245,7 @@ class Replica:
             if not restarts:
                 logger.error("%s", self.error)
                 self.become("failed")
-                await self._end_failed_engine()
+                await self._end_failed_engine(has_served=up_since is not None)
                 break
             failures = 1 if up_since and time.monotonic() - up_since > _STABLE_SECONDS else failures + 1
             await self._wait_to_restart(failures, has_served=up_since is not None)
@@ -256,16 +256,16 @@ class Replica:
         self.become("starting" if has_served or failures <= _QUICK_RESTARTS else "failed")
         self.revision.say(f"{self.error}\nStarting {self.id} again{f' in {delay} s' if delay else ''}.")
         self.errand = Errand(is_restart=True)
-        await self._end_failed_engine()
+        await self._end_failed_engine(has_served)
         await asyncio.sleep(delay)
         self.restarts += 1
         self.phases, self.error = {}, None
         self.become("starting")
 
-    async def _end_failed_engine(self) -> None:
-        # An API server that has outlived its core first tells each request's gateway who is to blame.
-        await self.drain(_LAST_WORD_SECONDS)
-        if self.engine:
+    async def _end_failed_engine(self, has_served: bool) -> None:
+        if has_served and self.engine:
+            # An API server that has outlived its core first tells each request's gateway who is to blame.
+            await self.drain(_LAST_WORD_SECONDS)
             self.engine.kill()
         await self._end_engine()
 

@@ -31,7 +31,7 @@ def store_side_files(store: Store, reference: str, base: Path) -> Image:
     """Store the config, the tokenizer and the like of a folder or a hub id, without any weights."""
     if (path := _local(reference, base)).is_file():
         return store_file(store, path)
-    folder = _folder(reference, base, lambda model: model.download_side_files())
+    folder = _folder(reference, base, hub.HubModel.download_side_files)
     paths = [*folder.glob("*"), *folder.glob("*/*")]
     names = [str(path.relative_to(folder)) for path in paths if path.is_file()]
     return _store(store, folder, list(filter(selection.is_side_file, names)), {})
@@ -39,7 +39,7 @@ def store_side_files(store: Store, reference: str, base: Path) -> Image:
 
 def store_adapter(store: Store, reference: str, base: Path) -> Image:
     """Store the LoRA adapter of a folder or a hub id, without what a trainer has left beside it."""
-    folder = _folder(reference, base, lambda model: model.download())
+    folder = _folder(reference, base, hub.HubModel.download)
     if not (folder / _ADAPTER_CONFIG).is_file():
         raise InputError(f"{reference} is not a LoRA adapter: it has no {_ADAPTER_CONFIG}. Give the adapter's folder.")
     names = [path.name for pattern in ("adapter_*", "new_embeddings.*") for path in folder.glob(pattern)]
@@ -67,19 +67,12 @@ def _local(reference: str, base: Path) -> Path:
     return base / os.path.expanduser(reference)
 
 
-def _folder(reference: str, base: Path, download: Callable[[hub.HubModel], object]) -> Path:
+def _folder(reference: str, base: Path, download: Callable[[hub.HubModel], Path]) -> Path:
     if (path := _local(reference, base)).exists():
         return path
     if not hub.is_hub_id(reference):
         raise NotFoundError(f"{reference} does not exist. Give a folder or a Hugging Face id.")
-    from huggingface_hub import errors, snapshot_download
-
-    download(model := hub.HubModel(reference))
-    repo, _, revision = reference.partition("@")
-    try:
-        return Path(snapshot_download(repo, revision=model.commit or revision or None, local_files_only=True))
-    except errors.LocalEntryNotFoundError:
-        raise hub.Unreachable(f"{reference} is not a folder, and the Hugging Face hub cannot be asked.") from None
+    return download(hub.HubModel(reference))
 
 
 def _store(store: Store, folder: Path, names: list[str], metadata: dict[str, str]) -> Image:

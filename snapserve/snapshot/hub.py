@@ -60,9 +60,8 @@ class HubModel:
             folder = self._fetch([*weights, *set(read_weight_map(folder / weights[0]).values())], folder.name)
         return folder
 
-    def download_side_files(self) -> None:
-        if self._side_files:
-            self._fetch(self._side_files)
+    def download_side_files(self) -> Path:
+        return self._fetch(self._side_files) if self._side_files else self.cached()
 
     @property
     def _side_files(self) -> list[str]:
@@ -87,7 +86,7 @@ class HubModel:
         """Its folder in the cache. Nothing is downloaded."""
         from huggingface_hub import try_to_load_from_cache
 
-        for name in ("config.json", "params.json", "adapter_config.json", "model.safetensors"):
+        for name in ("config.json", "params.json", "adapter_config.json", "model.safetensors", "tokenizer_config.json"):
             if isinstance(path := try_to_load_from_cache(self._repo, name, revision=self._revision), str):
                 return Path(path).parent
         raise Unreachable(

@@ -9,7 +9,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from snapserve.fleet import routing
-from snapserve.fleet.messages import ADAPTERS_HEADER, ISOLATION_HEADER
+from snapserve.fleet.messages import ADAPTERS_HEADER, BLAME_HEADER, GUILTY, ISOLATION_HEADER, SUSPECT
 from snapserve.fleet.server_options import ServerOptions
 from snapserve.migration.adapters import Adapter
 from snapserve.migration.messages import Body, End, Head, encode_frames
@@ -145,6 +145,23 @@ def test_an_adapter_is_tried_out_on_replicas_until_one_has_its_folder():
         assert deployment.adapter_changes == [{"a": Adapter("id")}]
 
     through_gateway([without, loading, without], use)
+
+
+def test_an_adapter_that_crashes_engines_is_refused_after_two():
+    asked = []
+
+    async def crashing(request):
+        asked.append(request)
+        return web.Response(
+            status=503, headers={BLAME_HEADER: GUILTY if ISOLATION_HEADER in request.headers else SUSPECT}
+        )
+
+    async def use(client, deployment):
+        for _ in range(2):
+            assert (await client.post("/v1/load_lora_adapter", data=b"{}")).status == 400
+        assert len(asked) == 2
+
+    through_gateway([crashing] * 4, use)
 
 
 @pytest.mark.parametrize("status", [200, 400])

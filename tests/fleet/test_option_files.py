@@ -15,6 +15,7 @@ from snapserve.migration.adapters import Adapter, applied, combined
 from snapserve.migration.checkpoint import Record
 from snapserve.snapshot.view import viewed_image
 from tests.checkpoints import llama_tensors, write_adapter, write_llama
+from tests.hub_models import GPT2
 
 
 @pytest.fixture
@@ -68,6 +69,11 @@ def test_an_adapter_is_stored_without_a_trainers_litter(store, folder, words):
 def test_another_models_folder_is_stored_without_its_weights(store, folder, option):
     names = {path.name for path in stored_path(store, folder, [option, "model"]).iterdir()}
     assert {"config.json", "tokenizer.json"} <= names and "model.safetensors" not in names
+
+
+def test_a_tokenizer_on_the_hub_is_stored_as_it_is_now(store, folder):
+    names = {path.name for path in stored_path(store, folder, ["--tokenizer", GPT2]).iterdir()}
+    assert "tokenizer.json" in names and "model.safetensors" not in names
 
 
 @pytest.mark.parametrize("words", [["-sc", '{"model": "model"}'], ["-sc.model", "model"], ["--spec-model", "model"]])
