@@ -80,7 +80,7 @@ def plain_sockets(streams: int, size: int) -> float:
 
 def pull_on(streams: int, root: str, image: str, address: str) -> None:
     fetch.MOST_LANES = streams
-    pull.pull(Store(root), pull.find(image, [address], Trust(), with_engines=False), transport="tcp")
+    pull.pull(Store(root), pull.find(image, [address], Trust.configured(), with_engines=False), transport="tcp")
 
 
 def to_an_arena(streams: int, image: str, address: str, folder: Path, gpu: str | None) -> tuple[float, int]:
