@@ -156,10 +156,13 @@ class Lanes:
                 if give(wire, parcels, fill) == TCP:
                     self._transport = TCP
 
-        while len(self._wires) < _LANES:
+        def open_lane(_: int) -> None:
             self._wires.append(call(self._address, self._trust, Lane(self._ticket)))
             if self._is_interrupted:
                 raise PeerError("The visit is over.")
+
+        # All at once, because the handshakes count in the link's first measured rate.
+        list(self._senders.map(open_lane, range(_LANES - len(self._wires))))
         list(self._senders.map(send, self._wires, shares(parcels, _LANES, self._transport)))
 
     def interrupt(self) -> None:
