@@ -107,8 +107,10 @@ class Courier:
             size = await self._send(debts := [self.owed.pop(key) for key in keys], waits)
             self._drafts |= {debt.origin: key for key, debt in zip(keys, debts, strict=True) if debt.is_draft}
             landed += keys
+            # The first batch to another host opens the connections, and says little about the link.
+            is_first = self.destination.is_remote and not self.bytes_moved
             self.bytes_moved += size
-            if size == len(keys) * self.block_size:
+            if size == len(keys) * self.block_size and not is_first:
                 self._learn(len(keys), time.monotonic() - started)
             await self._rest(time.monotonic() - started, until)
         return landed

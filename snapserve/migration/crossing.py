@@ -161,7 +161,6 @@ class Lanes:
             if self._is_interrupted:
                 raise PeerError("The visit is over.")
 
-        # All at once, because the handshakes count in the link's first measured rate.
         list(self._senders.map(open_lane, range(_LANES - len(self._wires))))
         list(self._senders.map(send, self._wires, shares(parcels, _LANES, self._transport)))
 

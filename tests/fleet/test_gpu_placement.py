@@ -46,11 +46,11 @@ class Machine:
             async def health(self, seconds):
                 return 200
 
-            async def order(self, order):
-                assert self.holds
+            async def order(self, order, seconds=None):
+                assert self.holds or isinstance(order, messages.Ping)
                 await asyncio.sleep(0.01)
 
-        async def refresh_models(replica):
+        async def load_adapters(replica):
             replica.models = set(replica.revision.recipe.served_names)
 
         async def recall(revision):
@@ -75,7 +75,7 @@ class Machine:
         for name, stand_in in {"hold": lambda *_: None, "filled": nothing, "release": nothing}.items():
             patch.setattr(Arenas, name, stand_in)
         patch.setattr(Parents, "get", lambda *_: None)
-        patch.setattr(Replica, "refresh_models", refresh_models)
+        patch.setattr(Replica, "load_adapters", load_adapters)
         patch.setattr(gpus, "models", lambda _: [])
         patch.setattr(gpus, "memory", lambda names: dict.fromkeys(names, (80 * GIB, 80 * GIB)))
         patch.setattr(contexts, "checkpoint", self.checkpoint)

@@ -37,8 +37,15 @@ class Link:
         assert len(landed) == blocks
 
 
+def test_handshakes_are_not_taken_for_a_slow_link(monkeypatch):
+    link = Link(monkeypatch, is_remote=True, delays=[3])
+    asyncio.run(link.courier.reserve({b"%d" % n: n for n in range(1000)}))
+    asyncio.run(link.courier.measure(30))
+    assert link.courier.rate == pytest.approx(1000 * MIB)
+
+
 def test_one_slow_batch_is_not_taken_for_a_slow_link(monkeypatch):
-    (link := Link(monkeypatch, is_remote=True, delays=[0.15])).carry(20, until=30)
+    (link := Link(monkeypatch, is_remote=True, delays=[0, 0.15])).carry(20, until=30)
     assert link.courier.rate == pytest.approx(1000 * MIB)
 
 
