@@ -25,6 +25,7 @@ logger = logging.getLogger("ray.serve")
 
 _ROUTING_SECONDS = 2
 _RETRY_SECONDS = 1
+_CACHE_SECONDS = 3  # Serve stops a replica once its streams have gone. An engine still in use 5 s later is killed.
 _IDLE_SECONDS = 60
 
 
@@ -70,9 +71,10 @@ class Replicas:
                 moves: list[shares.Share] = [(source, place, share) for place, share in parts.items()]
                 caches: list[shares.Share] = [(source, place, []) for place in list(parts)[:warms]]
                 deadline, warms = time.monotonic() + shares.USUAL_SECONDS, warms and not caches
-                for report in await shares.carry_out(moves, caches, deadline, False, _log):
+                for report in await shares.carry_out(moves, [], deadline, False, _log):
                     if report.requests:
                         _log(Event(report.summary))
+                await shares.carry_out([], caches, time.monotonic() + _CACHE_SECONDS, False, _log)
             finally:
                 for stream, borrower in zip(streams, borrowers, strict=True):
                     borrower.keep_only([attempt.replica for attempt in (stream.owner, stream.shadow) if attempt])
