@@ -97,7 +97,7 @@ FAILURES = Metric(
     "What has gone wrong.",
     ("kind",),
     known=(
-        *("start", "replica", "hang", "wake", "canary", "damage"),
+        *("start", "restore", "replica", "hang", "wake", "canary", "damage"),
         *("transfer", "migration", "checkpoint", "stream", "request"),
     ),
 )

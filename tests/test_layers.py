@@ -7,6 +7,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "snapserve.memory",
     "snapserve.snapshot",
+    "snapserve.processes",
     "snapserve.multicast",
     "snapserve.migration",
     "snapserve.fleet",

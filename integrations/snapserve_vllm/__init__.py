@@ -19,6 +19,16 @@ def register() -> None:
 
             upstream_unsupported.register(finding.text)
         _registered = True
+    _listen_in_a_template()
+
+
+def _listen_in_a_template() -> None:
+    from snapserve.fleet.hook_messages import TEMPLATE_VARIABLE
+
+    if os.environ.get(TEMPLATE_VARIABLE):
+        from snapserve_vllm import template_hooks
+
+        template_hooks.listen(os.getpid())
 
 
 def _register_all() -> None:

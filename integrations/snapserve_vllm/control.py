@@ -45,7 +45,6 @@ class Control:
 class _Server:
     def __init__(self, inner: Any, application: Any) -> None:
         self._inner, self._application = inner, application
-        self._secret = os.environ[messages.SECRET_VARIABLE].encode()
         self._engine = engine = upstream.Frontend(application)
         self._isolation, self._weights = Isolation(engine.is_dead), ChangedWeights(engine)
         self._adapters = StoredAdapters(application)
@@ -57,9 +56,7 @@ class _Server:
             self._streams.expect_aborts()
         if path.endswith(upstream.STOPPING_ROUTES):
             await _respond(send, 404, json.dumps({"error": _CLOSED | {"param": None, "code": 404}}).encode())
-        elif path in (messages.CONTROL_ROUTE, messages.MIGRATION_ROUTE) and hmac.compare_digest(
-            headers.get(messages.SECRET_HEADER.encode(), b""), self._secret
-        ):
+        elif path in (messages.CONTROL_ROUTE, messages.MIGRATION_ROUTE) and _has_secret(headers):
             await self._answer_order(scope, receive, send)
         elif scope["method"] in ("POST", "DELETE"):
             await self._answer_client(scope, receive, send, headers)
@@ -172,6 +169,12 @@ class _Blamed:
             self._is_event_stream = dict(event["headers"]).get(b"content-type", b"").startswith(b"text/event-stream")
         self._admission.note_step()
         await self._send(event)
+
+
+def _has_secret(headers: dict[bytes, bytes]) -> bool:
+    # Read each time, because a restored engine is given a new one.
+    secret = os.environ[messages.SECRET_VARIABLE].encode()
+    return hmac.compare_digest(headers.get(messages.SECRET_HEADER.encode(), b""), secret)
 
 
 async def _read(receive: Any) -> bytes | None:

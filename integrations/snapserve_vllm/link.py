@@ -13,14 +13,18 @@ from snapserve.fleet import client, messages
 
 
 class Link:
-    def __init__(self, replica: str, role: str, part: str, device: torch.device) -> None:
-        self._sender: dict[str, Any] = {"replica": replica, "role": role, "part": part}
-        self.role, self.device = role, device
+    def __init__(self, role: str, part: str, device: torch.device) -> None:
+        self.role, self._part, self.device = role, part, device
         self.gpu = None
         if device.type == "cuda":
             from snapserve.memory.cuda import cuda_device
 
             self.gpu = cuda_device(device.index).gpu.uuid
+
+    @property
+    def _sender(self) -> dict[str, Any]:
+        # Read each time, because a restored engine is given a new name.
+        return {"replica": os.environ[messages.REPLICA_VARIABLE], "role": self.role, "part": self._part}
 
     def tell(self, kind: type[messages.FromWorker], **fields: Any) -> messages.Done:
         with _connect() as connection:
@@ -37,8 +41,7 @@ class Link:
 
 
 def find(role: str, part: str, device: torch.device) -> Link | None:
-    replica = os.environ.get(messages.REPLICA_VARIABLE)
-    return Link(replica, role, part, device) if replica else None
+    return Link(role, part, device) if os.environ.get(messages.REPLICA_VARIABLE) else None
 
 
 def _connect() -> client.Connection:

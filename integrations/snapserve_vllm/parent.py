@@ -19,8 +19,10 @@ from snapserve.fleet.messages import Done, Fork, Forked
 _OURS = ("snapserve_vllm.loader", "snapserve_vllm.control", "snapserve_vllm.preforks", "snapserve_vllm.worker")
 
 
-def _preload(kinds_of_gpu: int) -> str | None:
+def preload(kinds_of_gpu: int) -> str | None:
     """Returns why engines cannot be forked from this process, if they cannot."""
+    # The threads that Python warns of are the idle pools of numerical libraries, which prepare for a fork.
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
     if kinds_of_gpu > 1:
         return "the GPUs are of several kinds, and vLLM remembers the first one's as it is imported"
     on_gpu = kinds_of_gpu > 0
@@ -94,21 +96,25 @@ def _become_engine(request: Fork, imported: bool, inherited: dict[bytes, bytes])
     if not imported:
         command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *request.arguments]
         os.execve(sys.executable, command, request.environment)
-    from snapserve_vllm import preforks, upstream
+    from snapserve_vllm import preforks
 
     preforks.set_environment(inherited, {os.fsencode(k): os.fsencode(v) for k, v in request.environment.items()})
     tempfile.tempdir = None
     # The API server starts the engine's core, and that its workers.
-    preforks.prepare([1, request.workers])
-    sys.argv[:] = ["vllm", *request.arguments]
+    run_engine(request.arguments, [1, request.workers])
+
+
+def run_engine(arguments: list[str], preforked: list[int]) -> None:
+    from snapserve_vllm import preforks, upstream
+
+    preforks.prepare(preforked)
+    sys.argv[:] = ["vllm", *arguments]
     upstream.run_command_line()
 
 
 def main(descriptor: int, kinds_of_gpu: int) -> None:
-    # The threads that Python warns of are the idle pools of numerical libraries, which prepare for a fork.
-    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
     inherited = dict(os.environb)
-    if obstacle := _preload(kinds_of_gpu):
+    if obstacle := preload(kinds_of_gpu):
         print(f"Each engine imports vLLM for itself, because {obstacle}.", flush=True)
     with Connection(socket.socket(fileno=descriptor), settings.home()) as connection:
         request = _serve(connection)

@@ -32,8 +32,12 @@ from snapserve.fleet.messages import (
 )
 from snapserve.units import count
 
-_PHASES = ("engine image", "imports", "context", "weights", "warm-up", "canary")
+_PHASES = (
+    *("engine image", "process image", "read", "processes", "imports", "context", "weights", "warm-up", "canary"),
+    *("dump", "store"),
+)
 _EXIT_SECONDS = 30
+_Row = tuple[list[str], dict[str, float], list[str]]
 
 
 @click.command(cls=terminal.WithVllmArguments)
@@ -158,14 +162,22 @@ def _print_report(report: Report, seconds: dict[str, float], as_json: bool, with
         + (f", of which the snapshot took {seconds['snapshot']:.1f} s." if "snapshot" in seconds else ".")
     )
     shown = report.replicas + standbys * with_standbys
-    if phases := [phase for phase in _PHASES if any(phase in replica.phases for replica in shown)]:
-        table = [["REPLICA", "STATE", *(phase.upper() for phase in phases), "FROM"]]
-        for replica in shown:
-            cells = [f"{replica.phases[phase]:.2f} s" if phase in replica.phases else "-" for phase in phases]
-            table.append([replica.id, replica.state, *cells, replica.weights or "-"])
-        print_table(table, err=True)
+    if built := [([kind], phases, []) for replica in shown for kind, phases in replica.building.items()]:
+        _print_phases(["BUILT"], built, [])
+        terminal.note("")
+    rows = [([r.id, r.state], r.phases, [r.started or "-", r.weights or "-"]) for r in shown]
+    _print_phases(["REPLICA", "STATE"], rows, ["STARTED", "FROM"])
     terminal.note(f'\nAsk for the model "{report.models[0]}" at:')
     click.echo(report.url)
+
+
+def _print_phases(before: list[str], rows: list[_Row], after: list[str]) -> None:
+    """Each row has the cells before its phases, their seconds, and the cells after."""
+    if phases := [phase for phase in _PHASES if any(phase in seconds for _, seconds, _ in rows)]:
+        table = [[*before, *(phase.upper() for phase in phases), *after]]
+        for first, seconds, last in rows:
+            table.append([*first, *(f"{seconds[phase]:.2f} s" if phase in seconds else "-" for phase in phases), *last])
+        print_table(table, err=True)
 
 
 def _list() -> Report:

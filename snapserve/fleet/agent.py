@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from snapserve.errors import DamagedError, InputError, SnapserveError
-from snapserve.fleet import naming, rollout
+from snapserve.fleet import naming, restoring, rollout
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.deployment import Deployment
 from snapserve.fleet.gateway import Gateway
 from snapserve.fleet.messages import Done, Event, FromWorker, Report, Say, Scale, Stop, Warm
 from snapserve.fleet.pinned import pinned_budget
+from snapserve.fleet.process_cache import ProcessCache
 from snapserve.fleet.recipe import Recipe
 from snapserve.fleet.replica import Host, Replica
 from snapserve.fleet.revision import Revision
@@ -33,7 +34,7 @@ class Agent:
     def __init__(self, store: Store) -> None:
         self.store = store
         arenas = Arenas(store, pinned_budget())
-        self.roster = Roster(Host(arenas, self._on_change))
+        self.roster = Roster(Host(arenas, ProcessCache(store), self._on_change))
         self._changing = asyncio.Lock()
         self.deployments: list[Deployment] = []
         self.gateway = Gateway(lambda: self.served)
@@ -60,6 +61,7 @@ class Agent:
             replicas=[replica.status() for replica in deployment.replicas],
             models=revision.recipe.served_names,
             engine_images=revision.engine_images,
+            process_images=sorted(filter(self.store.lookup, revision.process_images)),
             standbys=[replica.status() for replica in self.roster.standbys(revision)],
         )
 
@@ -177,11 +179,12 @@ class Agent:
     async def _create(self, request: Warm) -> Deployment:
         recipe, image = await self._prepare(request)
         self.deployments.append(deployment := Deployment(recipe, image, self.roster))
-        # Even at no replicas, so that the first one finds vLLM imported and the standbys that fit are known.
-        self.roster.host.parents.get(recipe)
+        # Even at no replicas, so that the standbys that fit are known, and a forked one finds vLLM imported.
         await deployment.revision.recall()
         if request.build_only:
             deployment.revision.doubt()
+        if not restoring.is_possible(deployment.revision):
+            self.roster.host.parents.get(recipe)
         return deployment
 
     async def _remove(self, deployment: Deployment) -> None:
@@ -206,6 +209,7 @@ class Agent:
         digests = {weights.digest for revision in revisions for weights in revision.weights.values()}
         if not any(deployment.is_changing for deployment in self.deployments):
             await host.parents.close_all_but({d.revision.recipe.parent_key for d in self.deployments})
+            host.processes.drop_all_but({name for revision in revisions for name in revision.process_images})
             await asyncio.to_thread(host.arenas.pinned.drop_all_but, digests)
 
     def find(self, name: str | None) -> Deployment:

@@ -65,6 +65,14 @@ def encode(message: object) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def receive(connection: socket.socket, kinds: Any = Message) -> Any:
+    """Blocks. The one message that the other end sends next, or None if it closes first."""
+    buffer = bytearray()
+    while (message := take_message(buffer, kinds)) is None and (data := connection.recv(1 << 16)):
+        buffer += data
+    return message
+
+
 def take_message(buffer: bytearray, kinds: Any = Message) -> Any:
     """Remove and return the first message, if all of it has arrived."""
     if len(buffer) < _LENGTH.size:

@@ -47,7 +47,7 @@ def fit_cpu(
         "dtype": dtype,
         "enforce-eager": True,
         "block-size": 32,
-        "kv-cache-memory-bytes": max(least, min(_SEQUENCES * least, room // 2)),
+        "kv-cache-memory-bytes": least * max(min(_SEQUENCES, room // 2 // least), 1),
         "distributed-executor-backend": "uni" if given.ranks == 1 else "mp",
     }
     # vLLM refuses a length above its own, which for an encoder may be below the config's. Only RoPE scaling adds to it.

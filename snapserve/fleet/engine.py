@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import io
-import os
 import secrets
-import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -19,11 +18,12 @@ from snapserve.errors import DamagedError, SnapserveError
 from snapserve.fleet import channel, hangs, messages
 from snapserve.fleet.ledger import Placement
 from snapserve.fleet.parents import Parents
-from snapserve.fleet.process import EngineProcess
+from snapserve.fleet.process import EngineProcess, ForkedProcess
 from snapserve.fleet.revision import Revision
 from snapserve.migration.adapters import AdapterChanges
 from snapserve.snapshot.image import Image
 
+Result = TypeVar("Result")
 _POLL_SECONDS = 0.05
 _HEALTH_SECONDS = 2
 _SILENCE_SECONDS = 60
@@ -46,36 +46,45 @@ class Engine:
         self._replica, self.family = replica, revision.recipe.family
         self.first_name = revision.recipe.served_names[0]
         """The name that its metrics carry for as long as it runs."""
-        self.clients = _clients_of(revision)
+        self.clients: object = _clients_of(revision)
         self.adapters: AdapterChanges = {}
         """What it has loaded and unloaded since it started."""
         self._fault: SnapserveError | None = None
         self.session: aiohttp.ClientSession | None = None
         self.process: EngineProcess | None = None
-        self._forking: asyncio.Future[EngineProcess] | None = None
+        self._launching: asyncio.Future[EngineProcess] | None = None
+        self._working: asyncio.Future[Any] | None = None
+        self.log = channel.log_file(revision.source.store.root, replica)
         self._secret = secrets.token_hex(16)
         # A standby may outlive the deployment whose view and files it was started on.
         images = [revision.source.id, *revision.recipe.request.files.values()]
         self._images = [Image(revision.source.store, image) for image in images]
 
-    async def start(self, revision: Revision, placement: Placement | None, parents: Parents) -> None:
-        recipe, request = revision.recipe, revision.recipe.request
+    def environment(self, revision: Revision, placement: Placement | None) -> dict[str, str]:
+        common = revision.recipe.environment(self._replica, placement, revision.most_replicas)
+        return common | {messages.SECRET_VARIABLE: self._secret}
+
+    async def fork(self, revision: Revision, placement: Placement | None, parents: Parents) -> None:
+        recipe, environment = revision.recipe, self.environment(revision, placement)
         parent = parents.get(recipe)
         await parent.imported()
-        environment = recipe.environment(self._replica, placement, revision.most_replicas)
 
-        def fork(socket: Path) -> messages.Fork:
-            return messages.Fork(
-                recipe.command(placement, socket),
-                environment | {messages.SECRET_VARIABLE: self._secret},
-                request.folder if os.path.isdir(request.folder) else "/",
-                str(channel.log_file(revision.source.store.root, self._replica)),
-                recipe.arguments.ranks * (recipe.arguments.ranks > 1),
-            )
+        def request(socket: Path) -> messages.Fork:
+            command = recipe.command(placement, socket)
+            return messages.Fork(command, environment, recipe.folder, str(self.log), recipe.workers)
 
-        self._forking = asyncio.ensure_future(asyncio.to_thread(EngineProcess, parent, fork))
-        self.process = await asyncio.shield(self._forking)
+        await self.launch(lambda: ForkedProcess(parent, self.log, request))
+
+    async def launch(self, start: Callable[[], EngineProcess]) -> None:
+        """`start` runs in a thread."""
+        self._launching = asyncio.ensure_future(asyncio.to_thread(start))
+        self.process = await asyncio.shield(self._launching)
         self.session = session_to(self.process.socket)
+
+    async def run_to_its_end(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """In a thread, for work on the engine's processes or scratch folder. `stop` waits for it."""
+        self._working = task = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
+        return await asyncio.shield(task)
 
     @property
     def entrance(self) -> messages.Entrance:
@@ -83,19 +92,21 @@ class Engine:
         return messages.Entrance(str(self.process.socket), self._secret)
 
     def kill(self) -> None:
-        if self.process and self.process.exit_reason() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
+        if self.process:
+            self.process.kill()
 
     async def stop(self) -> None:
         """A cancelled call can be repeated."""
-        if self._forking:
-            await asyncio.wait([self._forking])
-            if not self._forking.exception():
-                await self._forking.result().stop()
+        if self._working:
+            await asyncio.gather(asyncio.shield(self._working), return_exceptions=True)
+        if self._launching:
+            await asyncio.wait([self._launching])
+            if not self._launching.exception():
+                await self._launching.result().stop()
         # Only now, because an answer that is being read never learns that its session was closed.
         if self.session:
             await self.session.close()
-        self._forking = self.process = None
+        self._launching = self.process = None
         for image in self._images:
             image.close()
 

@@ -1,10 +1,12 @@
 """Finding out which GPUs replicas can use, without creating a CUDA context."""
 
+import functools
 import os
 from collections.abc import Sequence
 
 from snapserve.errors import InputError
 from snapserve.fleet import conditions
+from snapserve.processes import maps
 
 
 def is_cpu_build() -> bool:
@@ -41,6 +43,18 @@ def models(gpus: list[str]) -> list[str]:
     from snapserve.memory.driver import visible_gpus
 
     return sorted({gpu.name for gpu in visible_gpus() if gpu.uuid in gpus})
+
+
+@functools.cache
+def fingerprint(uuid: str) -> dict[str, str]:
+    """What must be the same where a CUDA context of this GPU is restored."""
+    from snapserve.memory.driver import visible_gpus
+
+    gpu = next(gpu for gpu in visible_gpus() if gpu.uuid == uuid)
+    # libcuda has the driver's version in its name.
+    libraries = {os.path.basename(area.path) for area in maps.read(os.getpid())}
+    driver = " ".join(sorted(name for name in libraries if name.startswith("libcuda.so")))
+    return {"GPU": gpu.name, "GPU memory": str(gpu.memory), "driver": driver}
 
 
 def memory(gpus: list[str]) -> dict[str, tuple[int, int]]:

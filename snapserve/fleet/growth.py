@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from snapserve.errors import SnapserveError
-from snapserve.fleet import standby
+from snapserve.fleet import restoring, standby
 from snapserve.fleet.ledger import NoRoom
 from snapserve.fleet.replica import Errand, Replica
 from snapserve.fleet.revision import Revision
@@ -42,7 +42,10 @@ class Growth:
                 await revision.recall()
             is_known = revision.has_started and (revision.weights or not standbys or standby.obstacle(revision))
             if not is_known and (replicas or standbys or prepares):
+                only_prepares = not (replicas or standbys)
                 replicas -= await self._lead(replicas, standbys)
+                if only_prepares:
+                    await self._build_process_image()
             # An engine needs room for weights while it starts, so standbys come first.
             await self._add_standbys(standbys)
             waking = []
@@ -66,6 +69,13 @@ class Growth:
         """One engine goes ahead of all others, and ends."""
         async with self._undone_on_failure():
             self._builder = await self._start(dataclasses.replace(self._serves, serves=False, leads=True), name)
+            await settled(self._builder)
+            await self._build_process_image()
+
+    async def _build_process_image(self) -> None:
+        """Or try the one that there is."""
+        if restoring.is_possible(self._revision):
+            self._builder = await self._start(dataclasses.replace(self._serves, serves=False))
             await settled(self._builder)
 
     @contextlib.asynccontextmanager
@@ -94,7 +104,7 @@ class Growth:
         await settled(lead)
         if lead.has_ended:
             self._started.remove(lead)
-            self._builder = lead if "engine image" in lead.phases else None
+            self._builder = lead if lead.building else None
         return lead.state == "serving"
 
     async def _add_standbys(self, wanted: int) -> None:
@@ -114,7 +124,9 @@ class Growth:
         # The first to start after a build takes the builder's place.
         builder, self._builder = self._builder, None
         replica = await self._roster.start(self._revision, errand, builder.id if builder else name, not builder)
-        replica.phases |= builder.phases if builder else {}
+        if builder:
+            replica.phases |= {kind: builder.phases[kind] for kind in builder.building}
+            replica.building |= builder.building
         self._started.append(replica)
         if errand.serves:
             self._join(replica)

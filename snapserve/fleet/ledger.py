@@ -12,6 +12,7 @@ from snapserve.units import GIB, count, format_size
 ENGINE_OVERHEAD = 3 * GIB  # A CUDA context, activations and CUDA graphs.
 STANDBY_OVERHEAD = 3 * GIB // 2  # The context and graphs alone.
 _LEAST_KV = GIB
+_KV_STEP = GIB // 8  # A process image fixes its KV size, which so must not follow every change of free memory.
 _PLANNED_SHARERS = 8  # A shared GPU is cut for this many, so that scaling up finds room.
 _USABLE = 0.95
 
@@ -161,4 +162,4 @@ class Ledger:
                 return sibling.kv_size
         asked = -(-max(need.replicas, 1) * need.ranks // gpus)
         sizes = (room // sharers - ENGINE_OVERHEAD for sharers in range(max(asked, _PLANNED_SHARERS), asked - 1, -1))
-        return next((size for size in sizes if size >= _LEAST_KV), _LEAST_KV)
+        return next((size for size in sizes if size >= _LEAST_KV), _LEAST_KV) // _KV_STEP * _KV_STEP

@@ -319,6 +319,10 @@ class ReplicaStatus(msgspec.Struct):
     error: str | None
     phase: str | None = None
     depth: str | None = None
+    started: str | None = None
+    """`restored` from a process image, or `forked`."""
+    building: dict[str, dict[str, float]] = {}
+    """For each image that it built, the phases of that."""
 
     @classmethod
     def of_nothing(cls, name: str, node: str) -> "ReplicaStatus":
@@ -352,6 +356,7 @@ class Report(_Tagged):
     replicas: list[ReplicaStatus]
     models: list[str] = []
     engine_images: list[str] = []
+    process_images: list[str] = []
     standbys: list[ReplicaStatus] = []
     home: str | None = None
     """On a cluster, the store of the node that asked."""

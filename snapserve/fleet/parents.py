@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from snapserve.errors import SnapserveError
 from snapserve.fleet import channel
-from snapserve.fleet.messages import Fork, Forked, Message
+from snapserve.fleet.messages import Fork, Forked
 from snapserve.fleet.recipe import Recipe
 
 _SET_CHILD_SUBREAPER = 36
@@ -28,7 +28,7 @@ class Parent:
                 pass_fds=[theirs.fileno()],
             )
         self._turn = threading.Lock()
-        self._imported = asyncio.ensure_future(asyncio.to_thread(self._receive))
+        self._imported = asyncio.ensure_future(asyncio.to_thread(channel.receive, self._socket))
 
     @property
     def is_alive(self) -> bool:
@@ -41,17 +41,10 @@ class Parent:
         """Blocks. The new process leads a group of its own."""
         with self._turn:
             self._socket.sendall(channel.encode(request))
-            reply = self._receive()
+            reply = channel.receive(self._socket)
         if not isinstance(reply, Forked):
             raise SnapserveError("The process that imports vLLM has died. See `snapserve logs agent`.")
         return reply.pid
-
-    def _receive(self) -> Message | None:
-        buffer = bytearray()
-        message: Message | None
-        while (message := channel.take_message(buffer)) is None and (data := self._socket.recv(1 << 16)):
-            buffer += data
-        return message
 
     async def close(self) -> None:
         self._process.kill()

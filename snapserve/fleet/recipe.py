@@ -41,6 +41,7 @@ _CACHES = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "CUTE_DSL_CACHE_DIR": "cute",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }
 _READ_BY_ENGINES = re.compile(
     r"(VLLM|CUDA|NCCL|GLOO|TRITON|FLASHINFER|HF|TRANSFORMERS|OMP|MKL|LD)_|(PY)?TORCH|PYTHON|HOME$"
@@ -52,7 +53,7 @@ _UNLOGGED_ROUTES = "disable-access-log-for-endpoints"
 _NOT_READ_BY_VLLM = re.compile(r"(?i).*\.(md|pdf|png|jpe?g)|licen[cs]e.*|notice.*|train.*\.json|.*_results\.json")
 
 
-def _digest(*facts: object) -> str:
+def digest(*facts: object) -> str:
     return blake3(msgspec.json.encode(facts, order="sorted")).hexdigest(12)
 
 
@@ -77,36 +78,58 @@ class Recipe:
         self._cpu_settings = {} if request.gpus else self._fit_cpu()
         read = {name: value for name, value in self.parent_environment().items() if _READ_BY_ENGINES.match(name)}
         self.cards = cards = gpus.models(request.gpus)
-        self.parent_key = _digest(request.python, cards, read | {"CUDA_VISIBLE_DEVICES": ""})
-        files = self._files()
-        self.family = _digest(self.parent_key, request.share_gpu, request.changes, self._options_here(), files)
+        self.parent_key = digest(request.python, cards, read | {"CUDA_VISIBLE_DEVICES": ""})
+        self._model_files = files = self._files()
+        self.family = digest(self.parent_key, request.share_gpu, request.changes, self._options_here(), files)
         """Engines of one family differ at most in their weights and served names."""
         # The engine image's key is known only inside an engine. This is what any host can know of it beforehand.
         options = self._by_content.meaning(*_NOT_OF_THE_WEIGHTS)
         variables = {n: value for n, value in read.items() if n.startswith("VLLM_") and not _OF_THE_HOST.fullmatch(n)}
         versions = [importlib.metadata.version(name) for name in ("vllm", "torch", "transformers")]
-        name = _digest(options, variables, cards, versions, self._cpu_settings.get("dtype"))
+        name = digest(options, variables, cards, versions, self._cpu_settings.get("dtype"))
         self.caches = view.with_suffix(".caches") / name
         self.facts_of_blocks = {
             "weights": source.manifest.digest(self._part),
-            "model files": _digest(files),
+            "model files": digest(files),
             "vLLM version": versions[0],
             "device": "GPU" if request.gpus else "CPU",
             "dtype": str(self._cpu_settings.get("dtype")),
             **option_facts(self._by_content),
-            **{name: _digest(value) for name, value in variables.items()},
+            **{name: digest(value) for name, value in variables.items()},
         }
         """What engines must have in common for one's KV cache to be right in the other, as far as a recipe says."""
         self.facts = self.facts_of_blocks | {"changed weights": str(request.changes), "name": str(self.served_names)}
 
     def _options_here(self) -> list[object]:
         options = self._by_content.meaning("served-model-name")
+        # Only one API server would hear of a new name.
+        return [options, self.named_paths, self.arguments.count("api-server-count") > 1 and self.served_names]
+
+    @functools.cached_property
+    def named_paths(self) -> list[str]:
+        """The files and folders of this host that the options may mean, and that are not stored."""
+        options = self._by_content.meaning("served-model-name")
         words = {word for values in options.values() for value in values for word in re.split(r'[=" ]', value)}
-        paths = sorted(
+        return sorted(
             path for word in words if word and os.path.exists(path := os.path.join(self.request.folder, word))
         )
-        # Only one API server would hear of a new name.
-        return [options, paths, self.arguments.count("api-server-count") > 1 and self.served_names]
+
+    @property
+    def folder(self) -> str:
+        """An engine's working folder."""
+        return self.request.folder if os.path.isdir(self.request.folder) else "/"
+
+    @property
+    def workers(self) -> int:
+        """The processes that an engine's core starts."""
+        return self.arguments.ranks if self.arguments.ranks > 1 else 0
+
+    def settings(self, placement: Placement | None) -> dict[str, str]:
+        """Each option that an engine so placed runs with, but for its names."""
+        defaults = {name: [value] for name, value in self._defaults(placement).items() if not self.arguments.has(name)}
+        options = defaults | self._by_content.meaning("served-model-name")
+        fields = {f"--{name}": " ".join(map(str, values)) for name, values in options.items()}
+        return fields | {"model files": digest(self._model_files), "paths": " ".join(self.named_paths)}
 
     def _files(self) -> dict[str, str]:
         manifest = self._source.manifest
@@ -144,11 +167,8 @@ class Recipe:
         weights = self._part.size // ranks
         return Need(request.name, ranks, weights, request.share_gpu, replicas, maps_weights, kv_size, str(self.caches))
 
-    def command(self, placement: Placement | None, socket: Path) -> list[str]:
-        """What follows `vllm`."""
-        defaults: dict[str, object] = {"served-model-name": self.request.name, **self._cpu_settings}
-        unlogged = ",".join([self.arguments.value(_UNLOGGED_ROUTES) or "/health", CONTROL_ROUTE, MIGRATION_ROUTE])
-        defaults["worker-cls"] = f"snapserve_vllm.worker.{'Gpu' if placement else 'Cpu'}Worker"
+    def _defaults(self, placement: Placement | None) -> dict[str, object]:
+        defaults = self._cpu_settings | {"worker-cls": f"snapserve_vllm.worker.{'Gpu' if placement else 'Cpu'}Worker"}
         if placement and not self.sleep_obstacle:
             defaults |= {"enable-sleep-mode": True, "sleep-mode-backend": "snapserve"}
         if placement and placement.kv_size:
@@ -158,11 +178,19 @@ class Recipe:
                 "kv-cache-memory-bytes": placement.kv_size,
                 "gpu-memory-utilization": f"{placement.kv_size / total:.6f}",
             }
+        return defaults
+
+    def command(self, placement: Placement | None, socket: Path, views: Path | None = None) -> list[str]:
+        """What follows `vllm`. `views` is where the engine finds the store's folder of that name."""
+        stored = self._view.parent
+        views = views or stored
+        paths = {key: str(views / Path(path).relative_to(stored)) for key, path in self._paths.items()}
+        unlogged = ",".join([self.arguments.value(_UNLOGGED_ROUTES) or "/health", CONTROL_ROUTE, MIGRATION_ROUTE])
         return [
-            *("serve", str(self._view)),
-            *option_files.replaced(self.arguments, self._paths).without("load-format", _UNLOGGED_ROUTES),
+            *("serve", str(views / self._view.name)),
+            *option_files.replaced(self.arguments, paths).without("load-format", _UNLOGGED_ROUTES),
             f"--{_UNLOGGED_ROUTES}={unlogged}",
-            *with_defaults(self.arguments, defaults),
+            *with_defaults(self.arguments, {"served-model-name": self.request.name, **self._defaults(placement)}),
             *("--load-format=snapserve", "--middleware=snapserve_vllm.control.Control", f"--uds={socket}"),
         ]
 

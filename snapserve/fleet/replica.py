@@ -13,16 +13,17 @@ import aiohttp
 
 from snapserve import metrics
 from snapserve.errors import DamagedError, SnapserveError
-from snapserve.fleet import admission, checkpoints, conditions, hangs, routing, standby
-from snapserve.fleet.arenas import Arenas
+from snapserve.fleet import admission, checkpoints, conditions, hangs, restoring, routing, standby
+from snapserve.fleet.arenas import ArenaKey, Arenas
 from snapserve.fleet.canary import Prober
 from snapserve.fleet.engine import Engine, list_models
 from snapserve.fleet.ledger import Ledger, Placement
 from snapserve.fleet.messages import Event, ReplicaStatus
 from snapserve.fleet.parents import Parents
 from snapserve.fleet.port import LocalPort
+from snapserve.fleet.process_cache import ProcessCache
 from snapserve.fleet.revision import Revision
-from snapserve.fleet.workers import Workers
+from snapserve.fleet.workers import Slot, Workers
 from snapserve.migration.messages import BLOCKS
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Host:
     """What every replica on the host has in common."""
 
     arenas: Arenas
+    processes: ProcessCache
     on_change: Callable[[], None]
     ledger: Ledger = field(default_factory=Ledger)
     parents: Parents = field(default_factory=Parents)
@@ -94,6 +96,9 @@ class Replica:
         self.depth: str | None = None
         """Set while it is a standby."""
         self.phases: dict[str, float] = {}
+        self.building: dict[str, dict[str, float]] = {}
+        """For each image that it built, the phases of that."""
+        self.is_restored = False
         self.changing = asyncio.Lock()
         """Held while it falls asleep, is checkpointed or wakes, and while blocks are copied to or from it."""
         self.settled = asyncio.Event()
@@ -170,6 +175,8 @@ class Replica:
             error=str(self.error) if self.error else None,
             phase=self._phase and self._phase[0],
             depth=self.depth,
+            started=("restored" if self.is_restored else "forked") if targets else None,
+            building=self.building,
         )
 
     def enter(self, phase: str | None, when: float | None = None) -> None:
@@ -180,6 +187,21 @@ class Replica:
         self._phase = (phase, now) if phase else None
         if phase:
             self.revision.on_event(Event(phase, self.id))
+
+    @contextlib.contextmanager
+    def building_image(self, kind: str) -> Iterator[None]:
+        """The phases inside count as one, and are kept apart."""
+        self.enter(None)
+        outer, self.phases = self.phases, {}
+        try:
+            yield
+        finally:
+            self._fold_phases(kind, outer)
+
+    def _fold_phases(self, kind: str, outer: dict[str, float]) -> None:
+        self.enter(None)
+        self.building[kind] = {phase: round(seconds, 3) for phase, seconds in self.phases.items()}
+        self.phases = outer | {kind: outer.get(kind, 0) + sum(self.phases.values())}
 
     def count_phases(self, how: str, earlier: Mapping[str, float] = {}) -> None:
         """`earlier` has those that it took over, as from the engine that built its image."""
@@ -232,7 +254,7 @@ class Replica:
                 gpus = self.placement.gpus if self.placement else ()
                 await self.engine.watch(hangs.step_seconds(self.revision.recipe.request.environment, bool(gpus)), gpus)
             except _StartAgain:
-                await self._end_engine()
+                await self.end_engine()
                 continue
             except SnapserveError as error:
                 self.error = error
@@ -259,7 +281,7 @@ class Replica:
         await self._end_failed_engine(has_served)
         await asyncio.sleep(delay)
         self.restarts += 1
-        self.phases, self.error = {}, None
+        self.phases, self.building, self.error = {}, {}, None
         self.become("starting")
 
     async def _end_failed_engine(self, has_served: bool) -> None:
@@ -267,9 +289,11 @@ class Replica:
             # An API server that has outlived its core first tells each request's gateway who is to blame.
             await self.drain(_LAST_WORD_SECONDS)
             self.engine.kill()
-        await self._end_engine()
+        await self.end_engine()
 
-    async def _end_engine(self) -> None:
+    async def end_engine(self, at_once: bool = False) -> None:
+        if at_once and self.engine:
+            self.engine.kill()
         for stream in list(self.streams):
             stream.lose_owner()
         # The engine is forgotten only once it is gone, so a cancelled call can be repeated.
@@ -278,7 +302,7 @@ class Replica:
         self.engine = None
 
     async def _clean_up(self) -> None:
-        await self._end_engine()
+        await self.end_engine()
         await self.workers.drop(*self.workers.held)
         if not self.has_ended:
             self.host.ledger.release(self.id)
@@ -288,25 +312,18 @@ class Replica:
 
     async def _start(self) -> bool:
         """False if its errand is done, and it is to end."""
-        revision, timeout, started = self.revision, self.revision.recipe.request.timeout, time.monotonic()
-        earlier = dict(self.phases)
-        self.workers.forget_reports()
-        self.enter("imports")
-        for slot, key in revision.arenas(self.placement).items():
-            await self.workers.hold(slot, key)
-        self.engine = engine = Engine(self.id, revision)
+        timeout, earlier = self.revision.recipe.request.timeout, dict(self.phases)
         try:
             async with asyncio.timeout(timeout):
-                await self._fork(engine)
-                await self._wait_for_engine(engine)
-                built = await self._admit(engine)
+                built = await self._start_engine()
+                await checkpoints.change_weights(self)
+                await self.load_adapters()
         except TimeoutError:
-            raise engine.failure(f"was not ready after {timeout:g} s. Raise --timeout") from None
+            raise self._failure(f"was not ready after {timeout:g} s. Raise --timeout") from None
         except aiohttp.ClientError as error:
-            raise engine.failure(f"stopped answering while it was being checked ({error})") from None
+            raise self._failure(f"stopped answering while it was being checked ({error})") from None
         if only_builds := built and self.errand.leads:
-            self.enter(None)
-            self.phases = {"engine image": time.monotonic() - started}
+            self._fold_phases("engine image", {})
         self.count_phases("start", earlier)
         if only_builds:
             return False
@@ -316,14 +333,46 @@ class Replica:
             self.become("serving")
         return self.errand.serves
 
-    async def _fork(self, engine: Engine) -> None:
+    def _failure(self, what: str) -> SnapserveError:
+        return self.engine.failure(what) if self.engine else SnapserveError(f"Replica {self.id} {what}.")
+
+    async def _start_engine(self) -> bool:
+        """Returns once it has passed its canary. True if it has built an engine image."""
+        self.workers.forget_reports()
+        await self.hold_weights()
+        self.is_restored = False
+        with self._memory_set_aside():
+            self.is_restored = not self.errand.leads and await restoring.start(self)
+            if self.is_restored:
+                return False
+            self.workers.forget_reports()
+            await self.hold_weights()
+            self.enter("imports")
+            self.engine = engine = Engine(self.id, self.revision)
+            await engine.fork(self.revision, self.placement, self.host.parents)
+        return await self.check_new_engine(engine)
+
+    @contextlib.contextmanager
+    def _memory_set_aside(self) -> Iterator[None]:
         host, ranks = self.host, self.revision.recipe.arguments.ranks
         host.unforked += ranks
         try:
             conditions.enforce([conditions.memory(host.unforked, on_gpu=self.placement is not None)])
-            await engine.start(self.revision, self.placement, host.parents)
+            yield
         finally:
             host.unforked -= ranks
+
+    async def hold_weights(self) -> dict[Slot, ArenaKey]:
+        """Have the agent fill the arenas that its revision's engines map."""
+        arenas = self.revision.arenas(self.placement)
+        for slot, key in arenas.items():
+            await self.workers.hold(slot, key)
+        return arenas
+
+    async def check_new_engine(self, engine: Engine) -> bool:
+        """Wait for an engine that is starting afresh, and run the canary. True if it has built an engine image."""
+        await self._wait_for_engine(engine)
+        return await self._admit(engine)
 
     async def _wait_for_engine(self, engine: Engine) -> None:
         assert engine.process is not None
@@ -365,17 +414,14 @@ class Replica:
             if self.errand.strict:
                 raise DamagedError(f"Replica {self.id} {failure}, and the engine image is set aside.")
             revision.say(f"{self.id}: the engine image {failure}. Starting again from the source image.")
-            await self._end_engine()
+            await self.end_engine()
             await workers.drop(*workers.held)
             raise _StartAgain
-        if workers.saving:
-            self.enter("engine image")
+        if any(report.saving for report in workers.loaded.values()):
+            self.enter("store" if self.errand.leads else "engine image")
         while workers.saving:
             await engine.pause()
-        built = await admission.complete_image(revision, self.id, workers, self.placement)
-        await checkpoints.change_weights(self)
-        await self.load_adapters()
-        return built
+        return await admission.complete_image(revision, self.id, workers, self.placement)
 
     async def load_adapters(self) -> None:
         """Returns once its engine has its revision's adapters, also those that were changed meanwhile."""

@@ -43,6 +43,7 @@ class Plan(msgspec.Struct, frozen=True):
     """Lies beside the compile caches. It has no uses where engines load from the source image."""
 
     uses: list[Use]
+    maps_all: bool = True
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,9 @@ class Revision:
         """Empty while no engine image is known."""
         self.has_started = False
         """An engine has been through its whole start, so the next one builds and compiles nothing."""
+        self.process_images: set[str] = set()
+        """The names of those that its engines have looked for."""
+        self._said: set[str] = set()
         self.adapters, self.suspects = adapters, Suspects()
         request = recipe.request
         self.changes = Image(source.store, request.checkpoint) if request.changes and request.checkpoint else None
@@ -89,6 +93,11 @@ class Revision:
     def say(self, text: str) -> None:
         self.on_event(Event(text))
 
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
     def arenas(self, placement: Placement | None) -> dict[Slot, ArenaKey]:
         """Those that an engine so placed will ask for."""
         gpus = dict(enumerate(placement.gpus if placement else ()))
@@ -102,7 +111,8 @@ class Revision:
         plan = await asyncio.to_thread(self._read_plan)
         weights = await asyncio.to_thread(self._open, plan.uses if plan else [])
         self.forget()
-        self.weights, self.has_started = weights, bool(weights) or plan == Plan([])
+        self.weights, self.has_started = weights, bool(weights) or (plan is not None and not plan.uses)
+        self.maps_all = plan.maps_all if plan and weights else self.maps_all
         canaries = (w.image.header.canary for w in weights.values() if w.use.role == TARGET)
         self.canary = self.canary or next(canaries, None)
 
@@ -157,7 +167,7 @@ class Revision:
         store, folder = self.source.store, self.recipe.caches
         with store.lock("caches", str(folder)):
             folder.mkdir(parents=True, exist_ok=True)
-            store.write(folder / _PLAN, msgspec.json.encode(Plan(uses)))
+            store.write(folder / _PLAN, msgspec.json.encode(Plan(uses, self.maps_all)))
             _copy_missing(folder / _INSPECTIONS, self._inspections)
             for name in {use.image_name for use in uses if use.role == TARGET}:
                 caches.save(store, name, folder)

@@ -122,25 +122,33 @@ async def wake(replica: "Replica", revision: Revision) -> None:
 
 async def _wake(replica: "Replica", revision: Revision) -> Exception | None:
     """Returns why the arenas could not be filled, if they could not."""
-    engine, workers, canary = replica.engine, replica.workers, revision.canary
-    if engine is None or engine.session is None or canary is None:
-        raise SnapserveError("its process has ended")
     # The agent fills the arenas while the engine takes back its context and its KV memory.
-    arenas = revision.arenas(replica.placement)
-    for slot, key in arenas.items():
-        await workers.hold(slot, key)
+    await replica.hold_weights()
     if replica.depth == CHECKPOINTED:
         from snapserve.memory import contexts
 
         replica.enter("context")
-        await asyncio.to_thread(contexts.restore, workers.targets[0].pid)
+        await asyncio.to_thread(contexts.restore, replica.workers.targets[0].pid)
     replica.depth = None
+    if no_weights := await take_weights(replica, revision):
+        assert replica.engine is not None
+        await _give_back(replica, replica.engine)
+    else:
+        await replica.load_adapters()
+    return no_weights
+
+
+async def take_weights(replica: "Replica", revision: Revision) -> Exception | None:
+    """Wake a sleeping engine that has its context, and check it. Returns why the arenas could not be filled."""
+    engine, workers, canary = replica.engine, replica.workers, revision.canary
+    if engine is None or engine.session is None or canary is None:
+        raise SnapserveError("its process has ended")
+    arenas = await replica.hold_weights()
     replica.enter("weights")
     await engine.order(Wake())
     try:
         await workers.filled()
     except (SnapserveError, OSError) as error:
-        await _give_back(replica, engine)
         return error
     await engine.attach({role: key.image for (role, _), key in arenas.items()}, revision)
     for slot, key in arenas.items():
@@ -150,5 +158,4 @@ async def _wake(replica: "Replica", revision: Revision) -> Exception | None:
         # The engine may be at fault as well as the image. A new engine tells which.
         revision.doubt()
         raise DamagedError(f"it {failure}")
-    await replica.load_adapters()
     return None

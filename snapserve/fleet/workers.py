@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Mapping
+
+import msgspec
 
 from snapserve.errors import SnapserveError
 from snapserve.fleet.arenas import ArenaKey, Arenas
@@ -31,6 +34,7 @@ class Workers:
         self.saved: dict[Slot, Saved] = {}
         self.loading_since: float | None = None
         self.loaded_at: float | None = None
+        self._gpus: Mapping[str, str] = {}
 
     @property
     def targets(self) -> list[Loaded]:
@@ -58,6 +62,18 @@ class Workers:
 
     def forget_reports(self) -> None:
         self.loaded, self.saved, self.loading_since, self.loaded_at = {}, {}, None, None
+        self._gpus = {}
+
+    def adopt(self, reports: list[Loaded], pids: Mapping[int, int], gpus: Mapping[str, str]) -> None:
+        """For a restored engine, whose workers still go by their template's process ids and GPUs."""
+        self._gpus = gpus
+        self.loaded = {
+            (report.role, report.part): msgspec.structs.replace(report, pid=pids[report.pid], gpu=self._gpu(report.gpu))
+            for report in reports
+        }
+
+    def _gpu(self, known_as: str | None) -> str | None:
+        return self._gpus.get(known_as, known_as) if known_as else None
 
     async def hold(self, slot: Slot, key: ArenaKey) -> None:
         if self.held.get(slot) != key:
@@ -80,7 +96,7 @@ class Workers:
                         size += (await self._arenas.filled(key)).size
                 return Done(size=size), None
             case AttachArena():
-                key = ArenaKey(message.digest, message.gpu, message.image, message.part)
+                key = ArenaKey(message.digest, self._gpu(message.gpu), message.image, message.part)
                 await self.hold(slot, key)
                 filled = await self._arenas.filled(key)
                 return Done(size=filled.size), filled.arena.share()

@@ -15,7 +15,7 @@ except ImportError as error:
         "GPU memory needs cuda-python, which is not installed. Install snapserve with its `cuda` extra."
     ) from error
 
-__all__ = ["CudaError", "Gpu", "QuickCalls", "call", "cu", "visible_gpus"]
+__all__ = ["CudaError", "Gpu", "QuickCalls", "call", "check", "cu", "visible_gpus"]
 
 
 class CudaError(SnapserveError):
@@ -25,11 +25,11 @@ class CudaError(SnapserveError):
 def call(function: Any, *arguments: Any) -> Any:
     """Call a driver function, raise on failure, and return its results without the status."""
     status, *results = function(*arguments)
-    _check(function.__name__, status)
+    check(function.__name__, status)
     return results[0] if len(results) == 1 else results
 
 
-def _check(name: str, status: int) -> None:
+def check(name: str, status: int) -> None:
     if status:
         advice = " Free GPU memory, or use another GPU." if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else ""
         raise CudaError(f"The CUDA driver refused {name}: {cu.CUresult(status).name}.{advice}")
@@ -54,10 +54,10 @@ class QuickCalls:
         self._record.argtypes, self._query.argtypes = [pointer, pointer], [pointer]
 
     def copy_to_gpu(self, address: int, pinned_address: int, size: int) -> None:
-        _check("cuMemcpyHtoDAsync", self._copy(address, pinned_address, size, self._stream))
+        check("cuMemcpyHtoDAsync", self._copy(address, pinned_address, size, self._stream))
 
     def record(self, event: int) -> None:
-        _check("cuEventRecord", self._record(event, self._stream))
+        check("cuEventRecord", self._record(event, self._stream))
 
     def wait(self, event: int) -> None:
         if self._query(event):

@@ -58,11 +58,16 @@ def is_on_tmpfs(descriptor: int) -> bool:
     return not _libc.fstatfs(descriptor, statfs) and bool(statfs[0] == _TMPFS_MAGIC)
 
 
-def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
-    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+def _map(address: int, size: int, protection: int, flags: int, descriptor: int, offset: int = 0) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, offset)
     if mapped == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return mapped
+
+
+def share_at(address: int, size: int, descriptor: int, offset: int) -> None:
+    """Put a shared, writable mapping of a file in place of what is at this address."""
+    _map(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, offset)
 
 
 class Mapping:

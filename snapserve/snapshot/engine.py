@@ -53,11 +53,11 @@ def open_usable(store: Store, name: str) -> Image | None:
     return None
 
 
-def made_from(source: Image) -> Iterator[tuple[str, Image]]:
-    """The usable engine images of a source image, by name. The caller closes each."""
+def made_from(source: Image, prefix: str = PREFIX) -> Iterator[tuple[str, Image]]:
+    """The usable engine images of a source image by name, or those of another prefix. The caller closes each."""
     store = source.store
     for name in sorted({*arrivals.names(store), *(record.name for record in store.names())}):
-        if name.startswith(PREFIX) and (image := open_usable(store, name)):
+        if name.startswith(prefix) and (image := open_usable(store, name)):
             if image.header.source == source.id:
                 yield name, image
             else:
@@ -72,15 +72,18 @@ def explain_miss(store: Store, key: Key) -> str:
         return "the store has no engine image of this model"
     if key in related:
         return "its engine image was removed"
-    fields = min(
-        ([(field, other.get(field)) for field in key if other.get(field) != key[field]] for other in related), key=len
-    )
-    changes = [f"{field} ({_short(old or 'unset')} there, {_short(key[field])} here)" for field, old in fields]
-    return f"the nearest engine image differs in {', '.join(changes) or 'fields that this release does not use'}"
+    fields = min((changes({field: other[field] for field in other if field in key}, key) for other in related), key=len)
+    return f"the nearest engine image differs in {', '.join(fields) or 'fields that this release does not use'}"
 
 
-def _short(value: str) -> str:
-    return value[:12] if len(value) > 60 else value
+def changes(stored: Key, wanted: Key) -> list[str]:
+    """Each field that differs, with both values."""
+    fields = [field for field in {**wanted, **stored} if stored.get(field) != wanted.get(field)]
+    return [f"{field} ({_short(stored.get(field))} there, {_short(wanted.get(field))} here)" for field in fields]
+
+
+def _short(value: str | None) -> str:
+    return "unset" if value is None else value[:12] if len(value) > 60 else value
 
 
 def add_part(writer: ImageWriter, source: Image, key: Key, part: Part, rows: np.ndarray) -> None:
@@ -141,10 +144,12 @@ def refuse(image: Image, reason: str) -> None:
             image.store.set_name(name, record.image, refused=reason)
 
 
-def change(writer: ImageWriter, store: Store, name: str, changed: Callable[[Manifest | None], Manifest]) -> None:
+def change(writer: ImageWriter, store: Store, name: str, changed: Callable[[Manifest | None], Manifest]) -> str:
+    """Put another image under a name, and delete the one that had it. Returns the new one's id."""
     with store.lock("engine", name):
         old = open_named(store, name)
         with old or contextlib.nullcontext():
-            writer.commit(changed(old.manifest if old else None), name)
+            new = writer.commit(changed(old.manifest if old else None), name)
     if old:
         removal.delete_if_unused(store, old.id)
+    return new.id

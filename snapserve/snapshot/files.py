@@ -63,6 +63,18 @@ def unpack(image: Image) -> Path:
     return folder / image.header.files[0].path if image.header.metadata == _ONE_FILE else folder
 
 
+def add_file(writer: ImageWriter, path: Path) -> tuple[int, np.ndarray]:
+    """Returns the file's size and its manifest rows."""
+    with path.open("rb") as file:
+        before = os.fstat(file.fileno())
+        offsets = range(0, before.st_size, CHUNK)
+        rows = writer.add((min(CHUNK, before.st_size - at), functools.partial(_read, file, at)) for at in offsets)
+        after = os.fstat(file.fileno())
+    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise InputError(f"{path} changed while it was read. Try again when it is complete.")
+    return before.st_size, rows
+
+
 def _local(reference: str, base: Path) -> Path:
     return base / os.path.expanduser(reference)
 
@@ -79,15 +91,9 @@ def _store(store: Store, folder: Path, names: list[str], metadata: dict[str, str
     with ImageWriter(store) as writer:
         files, rows = [], [np.empty(0, manifest.CHUNK_ROW)]
         for name in sorted(names):
-            with (folder / name).open("rb") as file:
-                before = os.fstat(file.fileno())
-                offsets = range(0, before.st_size, CHUNK)
-                reads = ((min(CHUNK, before.st_size - at), functools.partial(_read, file, at)) for at in offsets)
-                rows.append(writer.add(reads))
-                after = os.fstat(file.fileno())
-            if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-                raise InputError(f"{folder / name} changed while it was read. Try again when it is complete.")
-            files.append(File(name, before.st_size))
+            size, added = add_file(writer, folder / name)
+            files.append(File(name, size))
+            rows.append(added)
         described = Manifest(Header(FILES, [], files, metadata=metadata), np.concatenate(rows))
         name = f"{FILES}/{manifest.image_id(described.encode())[:12]}"
         return Image(store, writer.commit(described, name).id)

@@ -145,13 +145,14 @@ class Image:
             f"Image {self.id[:12]} is damaged: the data of {owners} {cause}. Snapshot the model again to repair it."
         )
 
-    def write_files(self, folder: Path) -> None:
-        """Write the model's config, tokenizer and other small files."""
+    def write_files(self, folder: Path, role: str = "model") -> None:
+        """Write the files of one role: by default the model's config, tokenizer and the like."""
         with self.reader(None) as reader:
             for blob, file in enumerate(self.header.files):
-                if file.role == "model":
+                if file.role == role:
                     (folder / file.path).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / file.path).write_bytes(reader.blob(blob).data)
+                    with (folder / file.path).open("wb") as output:
+                        output.writelines(piece.data for piece in reader.pieces(blob))
 
 
 class Reader:

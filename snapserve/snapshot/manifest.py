@@ -21,6 +21,9 @@ CHUNK_NAME = np.dtype("S32")
 CHUNK_ROW = np.dtype([("name", CHUNK_NAME), ("checksum", CHECKSUM)])
 MAIN = "main"
 CHECKPOINT = "checkpoint"
+ENGINE, PROCESS = "engine", "process"
+DERIVED = (ENGINE, PROCESS)
+"""The kinds that are made from a source image, and can be made again."""
 FILES = "files"
 """The kind of an image that holds a file or folder as it is, such as a chat template or a LoRA adapter."""
 _MAGIC = b"SNAPIMG\n"
@@ -159,7 +162,7 @@ class Manifest:
         """The names of the tensors, or files, that lie in these blobs."""
         if part is None:
             return [self.header.files[blob].path for blob in sorted(blobs)]
-        if self.header.kind == CHECKPOINT:
+        if self.header.kind in (CHECKPOINT, PROCESS):
             return [f"{part.name}[{blob}]" for blob in sorted(blobs)]
         return [tensor.name for tensor in part.tensors if tensor.blob in blobs]
 

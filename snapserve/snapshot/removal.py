@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from snapserve.errors import DamagedError
 from snapserve.snapshot import leases
 from snapserve.snapshot.image import read_manifest
-from snapserve.snapshot.manifest import CHECKPOINT, FILES, Header
+from snapserve.snapshot.manifest import CHECKPOINT, DERIVED, FILES, Header
 from snapserve.snapshot.store import Name, Store
 
 _FILES_NAME_SECONDS = 600
@@ -24,7 +24,7 @@ class Removal:
 
 
 def remove(store: Store, reference: str) -> Removal:
-    """Drop a name, or with an id every name of that image. Engine images go with their source."""
+    """Drop a name, or with an id every name of that image. Derived images go with their source."""
     image = store.resolve(reference)
     store.check_writable()
     names = store.names()
@@ -52,7 +52,7 @@ def headers(store: Store) -> dict[str, Header]:
 
 
 def made_from(headers: dict[str, Header], sources: Collection[str]) -> list[str]:
-    """Their engine images."""
+    """Their engine images and process images."""
     return [image for image, header in headers.items() if header.source in sources]
 
 
@@ -64,7 +64,7 @@ def is_expired(name: Name, headers: dict[str, Header]) -> bool:
 def awaits_removal(store: Store, image: str, headers: dict[str, Header]) -> bool:
     """Must this image stay without a name until the user removes it? It may be the only copy of some weights."""
     kind = _kind(image, headers)
-    if kind in ("engine", FILES) or store.is_marked_removed(image):
+    if kind in (*DERIVED, FILES) or store.is_marked_removed(image):
         return False
     if kind == CHECKPOINT and (former := store.former_name(image)) and (successor := store.lookup(former.name)):
         # Taking a checkpoint under another's name is a request to delete that one.

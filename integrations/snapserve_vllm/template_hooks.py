@@ -1,0 +1,115 @@
+"""A thread in each of a template's processes. It prepares the process for the dump, and makes each copy its own."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import random
+import socket
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import constants as hub_constants
+
+from snapserve.fleet import channel
+from snapserve.fleet.hook_messages import HookOrder, Prepare, Prepared, Resume, ShutDownNvml, hook_socket
+from snapserve.memory import pages
+from snapserve.processes import maps
+from snapserve.processes.sandbox import SCRATCH
+from snapserve_vllm import template_environment
+
+_MOST_NVML_USERS = 1000
+
+
+@functools.cache
+def listen(pid: int) -> None:
+    """Once for each process, whose id this is."""
+    template_environment.supply_on_request()
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(hook_socket(SCRATCH, pid)))
+    listener.listen()
+    threading.Thread(target=_serve, args=(listener,), name="snapserve-hook", daemon=True).start()
+
+
+def _serve(listener: socket.socket) -> None:
+    order = None
+    with listener:
+        while not isinstance(order, Resume):
+            with listener.accept()[0] as connection:
+                order = channel.receive(connection, HookOrder)
+                if isinstance(order, ShutDownNvml):
+                    _shut_down_nvml()
+                elif isinstance(order, Resume):
+                    _resume(order)
+                connection.sendall(channel.encode(_prepare() if isinstance(order, Prepare) else Prepared()))
+
+
+def _shut_down_nvml() -> None:
+    """NVML keeps the driver's files open, and the driver's checkpoint leaves those alone. It counts its users."""
+    with contextlib.suppress(OSError):
+        nvml = ctypes.CDLL("libnvidia-ml.so.1", os.RTLD_NOLOAD)
+        for _ in range(_MOST_NVML_USERS):
+            if nvml.nvmlShutdown():
+                break
+
+
+def _prepare() -> Prepared:
+    os.chdir("/")
+    for descriptor, path in _open_files().items():
+        if path.startswith("/dev/nvidia"):
+            _reopen(descriptor, os.devnull)
+    _name_deleted_shared_memory()
+    # Not `getattr`, which makes lazy modules import.
+    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, type(os))]
+    modules = [os.path.abspath(file) for file in files if isinstance(file, str) and os.path.isfile(file)]
+    return Prepared(modules, [folder for folder in sys.path if os.path.isabs(folder)])
+
+
+def _open_files() -> dict[int, str]:
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return found
+
+
+def _reopen(descriptor: int, path: str | Path) -> None:
+    with open(path, "r+b") as file:
+        os.dup2(file.fileno(), descriptor, os.get_inheritable(descriptor))
+
+
+def _name_deleted_shared_memory() -> None:
+    """Move semaphores and the like to files in the scratch folder, which the image carries.
+
+    Only root can dump a deleted file, and copies that restore one at the same time collide on its name.
+    """
+    for area in maps.read(os.getpid()):
+        if area.is_shared and maps.is_deleted_segment(area.path):
+            with open(os.open(SCRATCH / f"shared-{area.inode}", os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as file:
+                os.pwrite(file.fileno(), pages.view(area.start, area.end - area.start), area.offset)
+                pages.share_at(area.start, area.end - area.start, file.fileno(), area.offset)
+    for descriptor, path in _open_files().items():
+        if maps.is_deleted_segment(path) and (named := SCRATCH / f"shared-{os.fstat(descriptor).st_ino}").exists():
+            _reopen(descriptor, named)
+
+
+def _resume(order: Resume) -> None:
+    template_environment.stop_supplying()
+    for name in order.unset:
+        os.environ.pop(name, None)
+    os.environ.update({name: value for name, value in order.defaults.items() if name not in os.environ})
+    os.environ.update(order.changed)
+    default_token = os.path.join(hub_constants.HF_HOME, "token")
+    hub_constants.HF_TOKEN_PATH = os.path.expanduser(os.environ.get("HF_TOKEN_PATH", default_token))
+    tempfile.tempdir = None
+    os.chdir(order.folder)
+    if ssl := sys.modules.get("ssl"):
+        ssl.RAND_add(os.urandom(64), 64)
+    if order.seed is not None:
+        random.seed(order.seed)
+        np.random.seed(order.seed)
+        torch.manual_seed(order.seed)

@@ -1,0 +1,1 @@
+"""Process images: dumping a tree of processes with CRIU, and restoring copies of it that share their memory."""
