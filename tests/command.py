@@ -50,8 +50,26 @@ class Command:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 mine = process.environ().get("SNAPSERVE_HOME") == str(self.home) and process.pid != os.getpid()
-                found += [process] if mine and process.status() != psutil.STATUS_ZOMBIE else []
-        return found
+                found += [process] if mine and not _is_sandboxed(process) else []
+        # A restored process shows its template's environment.
+        for launcher in [process for process in found if _is_sandbox(process)]:
+            with contextlib.suppress(psutil.Error):
+                found += launcher.children(recursive=True)
+        return [process for process in found if _is_alive(process)]
+
+
+def _is_alive(process):
+    with contextlib.suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+def _is_sandbox(process):
+    with contextlib.suppress(psutil.Error):
+        return any(word.endswith("processes/init.py") for word in process.cmdline())
+
+
+def _is_sandboxed(process):
+    return any(map(_is_sandbox, process.parents()))
 
 
 def write_release(folder, version):

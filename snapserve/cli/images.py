@@ -29,7 +29,7 @@ def _store() -> "Store":
 @click.command(cls=terminal.WithVllmArguments)
 @click.argument("model")
 @click.option("--name", help="The image's name. By default the hub id, or the end of the path.")
-@click.option("--engine", is_flag=True, help="Also run vLLM once, to build the engine image for these arguments.")
+@click.option("--engine", is_flag=True, help="Also build the engine and process images for these arguments.")
 @timeout_option
 @json_option
 def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json: bool, arguments: list[str]) -> None:
@@ -46,11 +46,11 @@ def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json
     settings.disk_budget()
     request = launch.request(arguments, timeout, build_only=True) if engine else None
     result = source.snapshot(store, model, name, terminal.watch_snapshot)
-    engine_images = []
+    engine_images, process_images = [], []
     if request:
         request.name, request.image = result.name, result.id
         with launch.send(store, request, Phases(), Report) as (report, _):
-            engine_images = report.engine_images
+            engine_images, process_images = report.engine_images, report.process_images
         if not engine_images:
             raise InputError(
                 f"Stored {result.name}, but it has no engine image, for the reason above. "
@@ -59,11 +59,14 @@ def snapshot(model: str, name: str | None, engine: bool, timeout: float, as_json
     launch.tidy(store, result.id)
     seconds = round(time.monotonic() - started, 3)
     if as_json:
-        return print_json(dataclasses.asdict(result) | {"engine_images": engine_images, "seconds": seconds})
+        built = {"engine_images": engine_images, "process_images": process_images}
+        return print_json(dataclasses.asdict(result) | built | {"seconds": seconds})
     sizes = f"{format_size(result.size)}, {format_size(result.bytes_added)} of it new"
     click.echo(f"Stored {result.name} as {result.id[:12]}: {sizes}, in {seconds:.1f} s.")
     for image in engine_images:
         click.echo(f"Engine image: {image}")
+    for image in process_images:
+        click.echo(f"Process image: {image}")
 
 
 def _summary(
@@ -205,7 +208,7 @@ def verify(image: str | None, repair: bool, nodes: tuple[str, ...], token_file: 
     if broken := sum(bool(result["damaged"]) for result in results):
         raise DamagedError(
             f"{count(broken, 'image')} damaged. Snapshot the model again to repair a source image. "
-            "An engine image is repaired when an engine next misses on it." + " Or try --repair." * (not repair)
+            "An engine or process image is rebuilt when a start misses on it." + " Or try --repair." * (not repair)
         )
 
 
@@ -235,7 +238,7 @@ def export(image: str, folder: Path, as_json: bool) -> None:
 @click.argument("image")
 @json_option
 def rm(image: str, as_json: bool) -> None:
-    """Remove an image, and the engine images made from it."""
+    """Remove an image, and the engine and process images made from it."""
     from snapserve.snapshot.removal import remove
 
     store = _store()

@@ -115,7 +115,7 @@ def warm(
     phases = Phases()
     if not options["is_local"]:
         report = clusters.warm(request, ray, phases)
-        _print_report(report, {"total": time.monotonic() - started}, as_json, with_standbys=True)
+        _print_report(report, {"total": time.monotonic() - started}, as_json, is_warm=True)
         return _follow(report.deployment or "") if foreground else None
     with launch.source_image(store, model, phases) as image:
         request.image, snapshot_seconds = image.id, time.monotonic() - started
@@ -149,7 +149,7 @@ def _follow(name: str) -> None:
             connection.ask(Stop(name), Done)
 
 
-def _print_report(report: Report, seconds: dict[str, float], as_json: bool, with_standbys: bool = False) -> None:
+def _print_report(report: Report, seconds: dict[str, float], as_json: bool, is_warm: bool = False) -> None:
     if as_json:
         facts = {"url": report.url, "deployment": report.deployment, "models": report.models}
         times = {name: round(value, 3) for name, value in seconds.items()}
@@ -161,8 +161,9 @@ def _print_report(report: Report, seconds: dict[str, float], as_json: bool, with
         f"\n{summary}"
         + (f", of which the snapshot took {seconds['snapshot']:.1f} s." if "snapshot" in seconds else ".")
     )
-    shown = report.replicas + standbys * with_standbys
-    if built := [([kind], phases, []) for replica in shown for kind, phases in replica.building.items()]:
+    shown = report.replicas + standbys if is_warm else report.replicas
+    built: list[_Row] = [([kind], phases, []) for replica in shown for kind, phases in replica.building.items()]
+    if built and is_warm:
         _print_phases(["BUILT"], built, [])
         terminal.note("")
     rows = [([r.id, r.state], r.phases, [r.started or "-", r.weights or "-"]) for r in shown]

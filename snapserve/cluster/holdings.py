@@ -14,7 +14,7 @@ from snapserve.multicast import push
 from snapserve.multicast.trust import Trust
 from snapserve.snapshot import arrivals, removal
 from snapserve.snapshot.image import Image
-from snapserve.snapshot.manifest import CHECKPOINT
+from snapserve.snapshot.manifest import CHECKPOINT, DERIVED, PROCESS
 from snapserve.snapshot.store import Name, Store
 
 logger = logging.getLogger("snapserve")
@@ -34,11 +34,11 @@ class Holdings:
             return
         headers = removal.headers(self._store)
         named = [(name, headers[name.image]) for name in listed if name.image in headers and not name.refused]
-        models = [name for name, header in named if header.kind not in ("engine", CHECKPOINT)]
+        models = [name for name, header in named if header.kind not in (*DERIVED, CHECKPOINT)]
         images: dict[str, list[str]] = {name.image: [] for name in models}
         for name, header in named:
-            # One without a canary is still being built.
-            if header.kind == "engine" and header.canary and header.source in images:
+            # An engine image without a canary is still being built.
+            if (header.kind == PROCESS or header.canary) and header.source in images:
                 images[header.source].append(name.name)
         self._listed, self.images = listed, images
         self.names = sorted({text for name in models for text in (name.name, name.origin) if text})

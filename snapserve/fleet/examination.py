@@ -17,13 +17,14 @@ import numpy as np
 
 from snapserve import settings
 from snapserve.errors import SnapserveError
-from snapserve.fleet import channel, client, conditions, gpus
+from snapserve.fleet import channel, client, conditions, gpus, process_key
 from snapserve.fleet.conditions import LIMITED, OFF, OK, STOPS, Finding
 from snapserve.memory.device import Extents
 from snapserve.memory.files import DataFile
 from snapserve.memory.host import HOST
 from snapserve.memory.pages import PAGE, Mapping
 from snapserve.multicast import cards
+from snapserve.processes import criu, privileges, trial
 from snapserve.snapshot.packs import list_packs
 from snapserve.snapshot.store import Store
 from snapserve.units import MIB, format_size
@@ -43,6 +44,7 @@ def examine(home: Path, port: int) -> Iterator[Finding]:
     yield _shared_memory()
     yield conditions.memory(1, on_gpu=gpus.has_driver())
     yield from _tried("GPUs", _gpus, STOPS)
+    yield _process_images()
     yield from _rdma()
     for check, package, extra in (("buckets", "obstore", "s3"), ("Ray", "ray", "ray")):
         version = conditions.version_of(package)
@@ -148,6 +150,25 @@ def _gpus() -> list[Finding]:
     except ImportError as error:
         return [Finding("GPUs", STOPS, f"{error.name} is missing.", "Install snapserve with its `cuda` extra.")]
     return gpu_examination.examine()
+
+
+def _process_images() -> Finding:
+    slower = "Replicas are forked, which takes longer, because"
+    if process_key.is_switched_off(os.environ):
+        return Finding("process images", OFF, f"{slower} {process_key.SWITCH} is off.", "Unset it.")
+    advice = "Install the package `criu`: Debian unstable, Fedora and Ubuntu's ppa:criu/ppa have it."
+    try:
+        program = criu.find(os.environ.get("PATH", ""))
+        advice = (
+            "Run as root, or allow user namespaces. A container needs CAP_SYS_ADMIN and CAP_SYS_PTRACE, "
+            "and no seccomp or AppArmor profile."
+        )
+        trial.run(program)
+    except (criu.Unsupported, OSError) as error:
+        return Finding("process images", OFF, f"{slower} {error}.", advice)
+    rights = {privileges.ROOT: "as root", privileges.CAPABILITIES: "by capabilities"}
+    how = rights.get(privileges.current(), "in a user namespace")
+    return Finding("process images", OK, f"CRIU {program.version} dumps and restores {how}.")
 
 
 def _rdma() -> list[Finding]:

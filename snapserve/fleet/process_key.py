@@ -4,6 +4,7 @@ import functools
 import os
 import platform
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from snapserve.fleet import gpus, variables
@@ -22,8 +23,8 @@ _REACH_OUTSIDE = (
 _LONGEST_READ = 1 << 20
 
 
-def is_switched_off(revision: Revision) -> bool:
-    return revision.recipe.request.environment.get(SWITCH, "").lower() in ("0", "false", "no", "off")
+def is_switched_off(environment: Mapping[str, str]) -> bool:
+    return environment.get(SWITCH, "").lower() in ("0", "false", "no", "off")
 
 
 def obstacle(revision: Revision) -> str | None:

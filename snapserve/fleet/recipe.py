@@ -5,6 +5,7 @@ import importlib.metadata
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -55,6 +56,11 @@ _NOT_READ_BY_VLLM = re.compile(r"(?i).*\.(md|pdf|png|jpe?g)|licen[cs]e.*|notice.
 
 def digest(*facts: object) -> str:
     return blake3(msgspec.json.encode(facts, order="sorted")).hexdigest(12)
+
+
+def cache_folders(environment: Mapping[str, str]) -> list[Path]:
+    """Where an engine with this environment keeps what it compiles."""
+    return [Path(environment[name]) for name in _CACHES if os.path.isabs(environment.get(name, ""))]
 
 
 def option_facts(arguments: Arguments) -> dict[str, str]:

@@ -42,13 +42,13 @@ def is_possible(revision: Revision) -> bool:
         find_criu(revision)
     except Unsupported:
         return False
-    return revision.has_started and not process_key.is_switched_off(revision)
+    return revision.has_started and not process_key.is_switched_off(revision.recipe.request.environment)
 
 
 async def start(replica: "Replica") -> bool:
     """True once the replica has a restored engine that has passed its canary. Otherwise it has no engine."""
     revision, cache = replica.revision, replica.host.processes
-    if not revision.has_started or process_key.is_switched_off(revision):
+    if not revision.has_started or process_key.is_switched_off(revision.recipe.request.environment):
         return False
     try:
         program = find_criu(revision)

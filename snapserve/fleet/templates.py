@@ -17,6 +17,7 @@ from snapserve.fleet.hook_messages import READ_VARIABLES, SUPPLIED_VARIABLES, Pr
 from snapserve.fleet.messages import SECRET_VARIABLE, Sleep
 from snapserve.fleet.process import SOCKET
 from snapserve.fleet.process_cache import ENGINE_FILE, DumpedEngine
+from snapserve.fleet.recipe import cache_folders
 from snapserve.fleet.revision import Revision
 from snapserve.fleet.sandboxed_process import SandboxedProcess
 from snapserve.processes import allocators, maps
@@ -60,7 +61,7 @@ async def build(replica: "Replica", key: Mapping[str, str], program: Criu) -> No
     assert engine.session is not None
     await engine.session.close()
     await asyncio.sleep(_CLOSING_SECONDS)
-    contents = Contents(engine.log, started)
+    contents = Contents(engine.log, started, [revision.source.store.root, *cache_folders(environment)])
     contexts, hooks = await engine.run_to_its_end(_prepare, process, contents)
     dump = await engine.run_to_its_end(Dump, process.sandbox, program)
     replica.enter("store")

@@ -16,7 +16,7 @@ from snapserve.memory.device import Digests
 from snapserve.multicast import bundle
 from snapserve.multicast.bundle import Bundle, Member
 from snapserve.multicast.messages import Entry
-from snapserve.snapshot import engine, packs
+from snapserve.snapshot import engine, packs, process_images
 from snapserve.snapshot.store import FORMAT, Name, check_format, name_file
 
 SCHEME = "s3://"
@@ -150,7 +150,8 @@ def split_model(url: str) -> tuple[str, str]:
         if (bucket := Bucket(SCHEME + "/".join(parts[:length]))).holds_images():
             if length < len(parts):
                 return bucket.url, "/".join(parts[length:])
-            models = sorted(name.name for name in bucket.names() if not name.name.startswith(engine.PREFIX))
+            derived = engine.PREFIX, process_images.PREFIX
+            models = sorted(name.name for name in bucket.names() if not name.name.startswith(derived))
             if len(models) != 1:
                 raise InputError(f"{url} holds {', '.join(models) or 'no model'}. Give one, as {bucket.url}/NAME.")
             return bucket.url, models[0]

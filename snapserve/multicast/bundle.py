@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from snapserve.errors import DamagedError, InputError, NotFoundError
 from snapserve.multicast.messages import Entry
 from snapserve.multicast.wire import Wire
-from snapserve.snapshot import engine, hub, manifest
+from snapserve.snapshot import engine, hub, manifest, process_images
 from snapserve.snapshot.image import Image
-from snapserve.snapshot.manifest import Manifest
+from snapserve.snapshot.manifest import Header, Manifest
 from snapserve.snapshot.store import Store, check_name
 from snapserve.snapshot.writer import ImageWriter
 from snapserve.units import MIB, format_size, some_of
@@ -29,7 +29,7 @@ class Member:
 
 
 class Bundle:
-    """A source image comes before its engine images."""
+    """A source image comes before its engine images, and those before its process images."""
 
     def __init__(self, members: list[Member]) -> None:
         self.members = members
@@ -119,7 +119,7 @@ class Table:
 
 @contextlib.contextmanager
 def from_store(store: Store, reference: str, with_engines: bool) -> Iterator[Bundle]:
-    """The image, leased, and on request the engine images that were made from it."""
+    """The image, leased, and on request the engine and process images that were made from it."""
     with contextlib.ExitStack() as held:
         image, names = held.enter_context(Image.named(store, reference)), store.names()
         if image.header.kind == manifest.CHECKPOINT:
@@ -127,14 +127,22 @@ def from_store(store: Store, reference: str, with_engines: bool) -> Iterator[Bun
         own = sorted((name for name in names if name.image == image.id), key=lambda name: name.name != reference)
         if own and own[0].refused:
             raise InputError(f"{own[0].name} was set aside, because {own[0].refused}. It is not sent.")
-        name = engine.name_for(image.header.key) if image.header.kind == "engine" else image.id[:12]
+        name = _name_by_key(image.header) or image.id[:12]
         # A path means nothing on another host, and there it must not be taken for the image's source.
         origin = next((n.origin for n in own if n.origin and hub.is_hub_id(n.origin)), None)
         members = [member_of(image, own[0].name if own else name, origin)]
-        for other, made in engine.made_from(image) if with_engines else ():
-            if not held.enter_context(made).arrival:
-                members.append(member_of(made, other))
+        for prefix in (engine.PREFIX, process_images.PREFIX) if with_engines else ():
+            for other, made in engine.made_from(image, prefix):
+                if not held.enter_context(made).arrival:
+                    members.append(member_of(made, other))
         yield Bundle(members)
+
+
+def _name_by_key(header: Header) -> str | None:
+    """The one name that an engine image or a process image can have."""
+    if header.kind == manifest.PROCESS:
+        return process_images.name_for(header.key)
+    return engine.name_for(header.key) if header.kind == manifest.ENGINE else None
 
 
 def member_of(image: Image, name: str, origin: str | None = None) -> Member:
@@ -154,8 +162,8 @@ def checked(entry: Entry, encoded: bytes) -> Member:
     """Check all that another host could use to reach beyond the image itself."""
     found = manifest.decode(encoded, entry.image)
     check_name(entry.name)
-    if found.header.kind == "engine" and entry.name != engine.name_for(found.header.key):
-        raise InputError(f"The engine image {entry.image[:12]} cannot be named {entry.name}.")
+    if _name_by_key(found.header) not in (None, entry.name):
+        raise InputError(f"The {found.header.kind} image {entry.image[:12]} cannot be named {entry.name}.")
     if found.header.bases or (entry.origin and not hub.is_hub_id(entry.origin)):
         raise InputError(f"Image {entry.image[:12]} refers to what lies only on its own host.")
     return Member(entry, encoded, found)

@@ -15,7 +15,7 @@ from snapserve.multicast.push import Outcome
 from snapserve.multicast.trust import Trust
 from snapserve.snapshot import arrivals
 from snapserve.snapshot.image import Image
-from snapserve.snapshot.manifest import Manifest
+from snapserve.snapshot.manifest import DERIVED, Manifest
 from snapserve.snapshot.store import Store
 from snapserve.snapshot.view import write_view
 from snapserve.units import format_size
@@ -46,7 +46,7 @@ def fetch_model(
         found: Offer | None = pull.find(name, [place], Trust.configured())
     else:
         found = offer(reference, with_engines=True)
-    if found is None or found.bundle.members[0].manifest.header.kind == "engine":
+    if found is None or found.bundle.members[0].manifest.header.kind in DERIVED:
         return None
     image, coming = found.bundle.images[0], arrivals.names(store)
     has_names = all(entry.name in coming or store.lookup(entry.name) for entry in found.bundle.entries)
@@ -83,7 +83,7 @@ def outline_of(store: Store, found: Offer) -> Image:
 
 def fetch_view(store: Store, reference: str) -> Path | None:
     """A folder to point vLLM at. Of the weights, only their names are fetched."""
-    if (found := offer(reference)) is None or found.bundle.members[0].manifest.header.kind == "engine":
+    if (found := offer(reference)) is None or found.bundle.members[0].manifest.header.kind in DERIVED:
         return None
     whole = found.bundle.members[0].manifest
     files = Manifest(msgspec.structs.replace(whole.header, parts=[]), whole.chunks(None).rows)

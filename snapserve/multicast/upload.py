@@ -15,7 +15,7 @@ from snapserve.multicast.bundle import Bundle, Member, Table
 from snapserve.multicast.push import SOURCE, Outcome
 from snapserve.multicast.stock import Stock
 from snapserve.snapshot.image import aligned_buffer
-from snapserve.snapshot.manifest import CHUNK
+from snapserve.snapshot.manifest import CHUNK, DERIVED
 from snapserve.snapshot.store import Name, Store, name_file
 from snapserve.units import MIB
 
@@ -70,7 +70,7 @@ def _commit(bucket: Bucket, member: Member, pack_names: list[str]) -> None:
     entry, header = member.entry, member.manifest.header
     bucket.put(f"images/{entry.image}.packs", msgspec.json.encode(pack_names))
     bucket.put(f"images/{entry.image}", member.encoded)
-    if header.kind == "engine":
+    if header.kind in DERIVED:
         bucket.put(f"made/{header.source}/{entry.name}", b"")
         if (old := bucket.lookup(entry.name)) and old.image != entry.image and _has_more(bucket, old, member):
             return

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from snapserve.errors import SnapserveError
 from snapserve.processes import criu, criu_files, description, memory, open_files, software
 from snapserve.processes.allocators import Range
 from snapserve.processes.criu import Criu, Unsupported
@@ -30,6 +31,8 @@ class Contents:
     """Each copy writes to a log of its own in place of this one."""
     started: int
     """In nanoseconds since 1970. A file that has changed since then may not be what the processes loaded."""
+    caches: list[Path] = field(default_factory=list)
+    """Folders whose files may change or be missing later. Those that are open or mapped go into the image."""
     modules: set[str] = field(default_factory=set)
     python_path: set[str] = field(default_factory=set)
     mappable: dict[int, list[Range]] = field(default_factory=dict)
@@ -55,15 +58,16 @@ class Dump:
 
     def save(self, store: Store, header: Header, contents: Contents, extra: Mapping[str, bytes]) -> str:
         """Blocks. `header` gives the key and the source, and `extra` more files. Returns the image's id."""
-        carries = [SCRATCH, Path("/dev/shm"), store.root.resolve()]
+        caches = [SCRATCH, *contents.caches, *(folder.resolve() for folder in contents.caches)]
+        carries = [*caches, Path("/dev/shm")]
         opened = open_files.rewrite(self._folder, contents.log.resolve(), carries, self._on_host)
         has_glibc_heap = not any(name in path for path in opened.needed for name in _OTHER_ALLOCATORS)
         mapped = memory.map_from_file(self._folder, opened.memory_ids, contents.mappable, has_glibc_heap)
         self._forget_host_settings()
-        modules = {path for path in contents.modules if not any(map(Path(path).is_relative_to, carries[::2]))}
+        modules = {path for path in contents.modules if not any(map(Path(path).is_relative_to, caches))}
         needed = software.describe(opened.needed | modules, process_images.checksums_memo(store))
         if changed := [file.path for file in needed if contents.started < file.modified < time.time_ns()]:
-            raise Unsupported(f"{changed[0]} changed while it started")
+            raise SnapserveError(f"{changed[0]} changed while it started")
         with ImageWriter(store) as writer:
             rows = [writer.add(chunk for run in mapped.runs for chunk in run.chunks())]
             carried, blobs = _add_carried(writer, opened.carried, rows)

@@ -103,7 +103,8 @@ class Restorer:
                 os.rename(draft, self._cache)
 
     def _make_files(self, opened: contextlib.ExitStack) -> dict[str, int]:
-        descriptors, blobs = {}, iter(self._carried)
+        descriptors: dict[str, int] = {}
+        blobs = iter(self._carried)
         for file in self.described.carried:
             with open(os.memfd_create("snapserve-carried"), "wb") as copy:
                 copy.truncate(file.size)

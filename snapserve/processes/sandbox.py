@@ -75,7 +75,7 @@ class Sandbox:
         with theirs, log.open("ab") as output:
             self._launcher = subprocess.Popen(
                 [sys.executable, "-I", "-S", str(Path(__file__).with_name("init.py")), json.dumps(plan)],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=output,
                 stderr=output,
                 env=environment,
@@ -174,7 +174,7 @@ class Sandbox:
 
 
 def _children(pid: int) -> list[int]:
-    found = []
+    found: list[int] = []
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as children:

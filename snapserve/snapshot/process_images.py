@@ -28,7 +28,8 @@ def explain_miss(store: Store, key: engine.Key) -> str | None:
     related = [other for other in keys if other.get("model files") == key["model files"] and other != key]
     if not related:
         return None
-    return f"the nearest one differs in {', '.join(min((engine.changes(other, key) for other in related), key=len))}"
+    fields = min((engine.changes(other, key) for other in related), key=len)
+    return f"the nearest one differs in {', '.join(fields)}"
 
 
 def discard(store: Store, name: str, image: str) -> None:

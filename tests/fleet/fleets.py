@@ -30,3 +30,4 @@ def command_with_copy_of(store, home):
         yield snapserve
     finally:
         snapserve("stop")
+        shutil.rmtree(snapserve.home / "packs")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from snapserve.errors import SnapserveError
-from snapserve.fleet import admission, agent, channel, gpus, messages, replica, roster
+from snapserve.fleet import admission, agent, channel, gpus, messages, process_key, replica, roster
 from snapserve.fleet.arenas import Arenas
 from snapserve.fleet.messages import CHECKPOINTED, KEPT, Policy
 from snapserve.fleet.parents import Parents
@@ -28,7 +28,7 @@ class Machine:
         machine = self
 
         class Engine(replica.Engine):
-            async def start(self, revision, placement, parents):
+            async def fork(self, revision, placement, parents):
                 self.gpus, self.holds, self.session = placement.gpus, False, SimpleNamespace(close=nothing)
                 self.process = SimpleNamespace(pid=next(machine.pids), yield_cpu=id, note_shared_memory=int)
                 self.process.exit_reason = lambda: None
@@ -68,6 +68,7 @@ class Machine:
             return is_new
 
         patch.setattr(replica, "Engine", Engine)
+        patch.setattr(process_key, "is_switched_off", lambda _: True)
         patch.setattr(Revision, "recall", recall)
         patch.setattr(admission, "complete_image", complete_image)
         for owner, name in [(admission, "check_new_engine"), (admission, "canary_failure")]:
