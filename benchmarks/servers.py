@@ -47,7 +47,7 @@ def vllm(words: list[str], health: str, environment: Mapping[str, str] = {}) -> 
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", *words]
     with subprocess.Popen(command, env=os.environ | dict(environment), stdout=sys.stderr) as server:
         try:
-            while not _answers(health):
+            while not answers(health):
                 if server.poll() is not None:
                     raise RuntimeError(f"vllm {words[0]} did not start")
                 time.sleep(0.02)
@@ -56,7 +56,7 @@ def vllm(words: list[str], health: str, environment: Mapping[str, str] = {}) -> 
             server.terminate()
 
 
-def _answers(url: str) -> bool:
+def answers(url: str) -> bool:
     with contextlib.suppress(OSError), urllib.request.urlopen(url):
         return True
     return False

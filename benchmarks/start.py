@@ -3,43 +3,55 @@
 usage: python -m benchmarks.start MODEL FOLDER [--only STEP ...] [--plot FILE] [-- VLLM ARGUMENTS]
 
 FOLDER keeps the stores, the caches and results.json, so that the steps can be run a few at a time, in their order.
-`sleep_levels` includes `build`. docs/benchmarks.md gives the method.
+docs/benchmarks.md gives the method.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import shutil
+import signal
 import statistics
 import sys
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import msgspec
 import psutil
 
-from benchmarks import servers
+from benchmarks import servers, stock_criu
 from benchmarks.servers import NAME, first_token, post, snapserve
 from snapserve.fleet import channel, client, gpus, messages
 
 ROUNDS = 5
 TOKENS = 256
+REST_SECONDS = 3  # The driver clears freed GPU memory for a while, and allocations wait for that.
 FIXED_KV = ["--kv-cache-memory-bytes=3G", "--gpu-memory-utilization=0.2"]
 STARTS = {
     "vLLM, first start": "first",
-    "vLLM, warm caches": "warm",
+    "vLLM, warm caches": "restart",
     "vllm preload": "preload",
     "vLLM sleep level 2, with reload": "level 2",
     "vLLM sleep level 1": "level 1",
-    "snapserve warm, image only": "warm, image only",
-    "snapserve warm": "warm, image",
-    "snapserve scale, no standby": "scale",
+    "vllm snapshot's method": "stock CRIU",
+    "vLLM with the plugin, first pod": "plugin, first",
+    "vLLM with the plugin, later pod": "plugin",
+    "snapserve, first warm ever": "first warm",
+    "snapserve warm, forked": "warm, forked",
+    "snapserve warm, no process": "warm",
+    "snapserve warm, 8 on one GPU": "warm 8",
+    "snapserve scale, no engine": "scale",
     "snapserve standby, checkpointed": "checkpoint",
     "snapserve standby, context kept": "context",
-    "snapserve, 0 to 8 on one GPU": "eight",
+    "snapserve, 8 standbys on one GPU": "eight",
 }
 
 
@@ -48,6 +60,7 @@ class Run:
         self.model, self.folder, self.arguments = model, folder, [*arguments, f"--served-model-name={NAME}"]
         self.home, self._file = folder / "store", folder / "results.json"
         folder.mkdir(parents=True, exist_ok=True)
+        self._noting = threading.Lock()
         self.results: dict[str, Any] = json.loads(self._file.read_text()) if self._file.exists() else {}
         variables = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
         self.caches = {name: str(folder / "vllm" / name) for name in variables}
@@ -55,9 +68,10 @@ class Run:
         self.caches |= {"VLLM_ENABLE_STARTUP_PLAN": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
     def note(self, name: str, value: object) -> None:
-        print(f"{name}: {value}", flush=True)
-        self.results.setdefault(name, []).append(value)
-        self._file.write_text(json.dumps(self.results, indent=2))
+        with self._noting:
+            print(f"{name}: {value}", flush=True)
+            self.results.setdefault(name, []).append(value)
+            self._file.write_text(json.dumps(self.results, indent=2))
 
     def note_first_token(self, name: str, started: float, url: str) -> None:
         token = first_token(url)
@@ -80,12 +94,12 @@ class Run:
             yield url
 
     @contextlib.contextmanager
-    def deployment(self, home: Path, *options: object) -> Iterator[dict[str, Any]]:
-        words = ["warm", "model", "--port=0", "--json", *options, "--", *self.arguments]
+    def deployment(self, *options: object) -> Iterator[dict[str, Any]]:
+        words = ["warm", "--name=model", "--port=0", "--json", *options, "--", *self.arguments, *FIXED_KV]
         try:
-            yield json.loads(snapserve(*words, home=home))
+            yield json.loads(snapserve(*words, home=self.home))
         finally:
-            snapserve("stop", home=home)
+            snapserve("stop", home=self.home)
 
 
 def scale(home: Path, replicas: int) -> messages.Report:
@@ -94,12 +108,51 @@ def scale(home: Path, replicas: int) -> messages.Report:
         return connection.ask(messages.Scale(None, replicas, 1800), messages.Report)
 
 
-def plain_starts(run: Run) -> None:
+def first_starts(run: Run) -> None:
+    """Side by side, so that both find the host equally cold. Each takes a fixed KV cache, so that both fit."""
+
+    def ours() -> None:
+        shutil.rmtree(run.home, ignore_errors=True)
+        started, words = time.perf_counter(), ["--name=model", "--port=0", "--json", "--", *run.arguments, *FIXED_KV]
+        try:
+            report = json.loads(snapserve("warm", run.model, *words, home=run.home))
+            run.note_first_token("first warm", started, report["url"])
+            run.note("building", report["replicas"][0]["building"])
+        finally:
+            snapserve("stop", home=run.home)
+
     shutil.rmtree(run.folder / "vllm", ignore_errors=True)
-    with run.plain("first"):
-        pass
-    with run.plain("warm") as url:
+    with ThreadPoolExecutor() as pool:
+        warming = pool.submit(ours)
+        with run.plain("first", *FIXED_KV):
+            pass
+        warming.result()
+
+
+def plain_restart(run: Run) -> None:
+    with run.plain("restart", *FIXED_KV) as url:
         run.note_decoding("plain vLLM", url)
+
+
+def plugin(run: Run) -> None:
+    """As in new pods: the store is there, and no cache is. The first pod adds its own caches to those of `warm`."""
+    for name in ("plugin, first", "plugin"):
+        with tempfile.TemporaryDirectory() as empty:
+            environment = {"SNAPSERVE_HOME": str(run.home), "XDG_CACHE_HOME": empty, "TMPDIR": empty}
+            environment |= {name: value for name, value in run.caches.items() if not os.path.isabs(value)}
+            started, words = time.perf_counter(), [*run.arguments, *FIXED_KV, "--load-format=snapserve"]
+            with servers.plain_vllm(run.model, words, environment) as url:
+                run.note_first_token(name, started, url)
+                time.sleep(REST_SECONDS)
+
+
+def vllm_snapshot(run: Run) -> None:
+    with stock_criu.dumped(run.model, [*run.arguments, *FIXED_KV], run.caches, run.folder / "stock") as restore:
+        for _ in range(2):
+            time.sleep(REST_SECONDS)
+            started = time.perf_counter()
+            with restore() as url:
+                run.note_first_token("stock CRIU", started, url)
 
 
 def preload(run: Run) -> None:
@@ -114,78 +167,130 @@ def preload(run: Run) -> None:
 
 
 def sleep_levels(run: Run) -> None:
-    """snapserve builds its image while this engine starts, because neither is timed."""
-    with ThreadPoolExecutor() as pool:
-        building = pool.submit(build, run)
-        with run.plain(None, "--enable-sleep-mode", *FIXED_KV, VLLM_SERVER_DEV_MODE="1") as url:
-            root = url.removesuffix("/v1")
-            first_token(url)
-            building.result()
-            for level in (1, 1, 1, 2, 2):
-                post(f"{root}/sleep?level={level}")
-                started = time.perf_counter()
-                if level == 2:
-                    post(f"{root}/wake_up?tags=weights")
-                    post(f"{root}/collective_rpc", {"method": "reload_weights"})
-                post(f"{root}/wake_up")
-                run.note_first_token(f"level {level}", started, url)
+    with run.plain(None, "--enable-sleep-mode", *FIXED_KV, VLLM_SERVER_DEV_MODE="1") as url:
+        root = url.removesuffix("/v1")
+        first_token(url)
+        for level in (1, 1, 1, 2, 2):
+            post(f"{root}/sleep?level={level}")
+            started = time.perf_counter()
+            if level == 2:
+                post(f"{root}/wake_up?tags=weights")
+                post(f"{root}/collective_rpc", {"method": "reload_weights"})
+            post(f"{root}/wake_up")
+            run.note_first_token(f"level {level}", started, url)
 
 
-def build(run: Run) -> None:
-    snapserve("snapshot", run.model, "--name=model", "--engine", "--", *run.arguments, *FIXED_KV, home=run.home)
+def _note_restored(run: Run, name: str, replica: dict[str, Any]) -> None:
+    if replica["started"] != "restored" or replica["building"]:
+        raise RuntimeError(f"{name} did not find a process image")
+    run.note(f"phases, {name}", replica["phases"])
 
 
-def without_standby(run: Run) -> None:
-    """`warm` starts from no process at all. `scale` finds the agent running, and vLLM imported."""
-    for has in ("image", "image only"):
-        if has == "image only":
-            shutil.rmtree(run.home / "views")
+def without_process(run: Run) -> None:
+    """No snapserve process runs when the command is typed."""
+    for _ in range(3):
+        time.sleep(REST_SECONDS)
         started = time.perf_counter()
-        with run.deployment(run.home, "--replicas=1") as report:
-            run.note_first_token(f"warm, {has}", started, report["url"])
-            run.note("phases", report["replicas"][0]["phases"])
-            if has == "image":
-                scale(run.home, 0)
-                started = time.perf_counter()
-                (replica,) = scale(run.home, 1).replicas
-                run.note_first_token("scale", started, report["url"])
-                run.note("phases", replica.phases)
+        with run.deployment("--replicas=1") as report:
+            run.note_first_token("warm", started, report["url"])
+            _note_restored(run, "warm", report["replicas"][0])
+
+
+def forked(run: Run) -> None:
+    started = time.perf_counter()
+    with mock.patch.dict(os.environ, SNAPSERVE_PROCESS_IMAGES="0"), run.deployment("--replicas=1") as report:
+        run.note_first_token("warm, forked", started, report["url"])
+
+
+def without_engine(run: Run) -> None:
+    """The agent runs, and on a GPU has pinned the weights."""
+    with run.deployment("--replicas=1") as report:
+        url = report["url"]
+        while gpus.usable_gpus() and "inned" not in snapserve("logs", "agent", "-n2", home=run.home):
+            time.sleep(0.5)
+        for _ in range(ROUNDS):
+            scale(run.home, 0)
+            time.sleep(REST_SECONDS)
+            started = time.perf_counter()
+            (replica,) = scale(run.home, 1).replicas
+            run.note_first_token("scale", started, url)
+            _note_restored(run, "scale", msgspec.to_builtins(replica))
+        run.note_decoding("through the gateway", url)
+        server = psutil.Process(replica.pid)
+        addresses = (str(each.laddr) for each in server.net_connections("unix"))
+        socket = next(address for address in addresses if address.endswith("/http"))
+        run.note_decoding("the replica itself", "http://replica/v1", f"/proc/{server.pid}/root{socket}")
+        sandbox = server.parents()[:2]
+        run.note("private host memory", _private_memory([*sandbox, server, *server.children(recursive=True)]))
+        for _ in range(3):
+            (replica,) = scale(run.home, 1).replicas
+            run.note("killed", _gap_after_kill(url, replica.pid or 0))
+
+
+def _private_memory(processes: list[Any]) -> int:
+    """Anonymous memory, and the shared memory that the CUDA driver pins. The rest is files that all replicas map."""
+    areas = [area for process in processes for area in process.memory_maps(grouped=False)]
+    return sum(area.pss if area.path.startswith("/dev/zero") else area.anonymous for area in areas)
+
+
+def _gap_after_kill(url: str, pid: int) -> float:
+    """The longest time between two tokens of a stream whose only replica is killed."""
+    body = {"model": NAME, "prompt": servers.PROMPT, "max_tokens": 100, "ignore_eos": True, "stream": True}
+    with servers.send(f"{url}/completions", body) as stream:
+        stream.readline()
+        os.killpg(pid, signal.SIGKILL)
+        times = [time.perf_counter(), *(time.perf_counter() for line in stream if line.startswith(b"data: {"))]
+    if len(times) < 50:
+        raise RuntimeError("the stream did not go on")
+    return max(after - before for before, after in itertools.pairwise(times))
+
+
+def eight_from_nothing(run: Run) -> None:
+    for _ in range(2):
+        time.sleep(REST_SECONDS)
+        started = time.perf_counter()
+        with run.deployment("--replicas=8", "--share-gpu") as report:
+            _ask_each_of_eight(report["url"])
+            run.note("warm 8", time.perf_counter() - started)
+            _note_restored(run, "warm 8", report["replicas"][-1])
+
+
+def _ask_each_of_eight(url: str) -> None:
+    # Idle replicas take turns, so each gets one.
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(first_token, [url] * 8))
 
 
 def standbys(run: Run) -> None:
-    with run.deployment(run.home, "--replicas=0", "--standby=1") as report:
+    with run.deployment("--replicas=0", "--standby=1") as report:
         for depth in ("checkpoint", "context")[not gpus.usable_gpus() :]:
             # With no standby asked for, none is started while this one serves.
             options = ["--replicas=1", "--standby=0", "--max-replicas=1", "--max-queue=999", f"--standby-depth={depth}"]
-            snapserve("warm", *options, "--", *run.arguments, home=run.home)
+            snapserve("warm", *options, "--", *run.arguments, *FIXED_KV, home=run.home)
             for _ in range(ROUNDS):
                 if [standby.depth for standby in scale(run.home, 0).standbys] != [depth]:
                     raise RuntimeError(f"there is no standby of depth {depth}")
                 run.note(f"GPU memory in use, {depth}", _gpu_memory_used())
+                time.sleep(REST_SECONDS)
                 started = time.perf_counter()
                 (replica,) = scale(run.home, 1).replicas
                 run.note_first_token(depth, started, report["url"])
-            run.note("phases", replica.phases)
-        run.note_decoding("through the gateway", report["url"])
-        sockets = (str(each.laddr) for each in psutil.Process(replica.pid).net_connections("unix"))
-        run.note_decoding("the replica itself", "http://replica/v1", next(p for p in sockets if p.endswith("/http")))
+            run.note(f"phases, {depth}", replica.phases)
 
 
 def _gpu_memory_used() -> int:
     return sum(total - free for free, total in gpus.memory(found).values()) if (found := gpus.usable_gpus()) else 0
 
 
-def eight(run: Run) -> None:
-    with run.deployment(run.home, "--replicas=8", "--standby=0", "--share-gpu") as report:
-        snapserve("warm", "--share-gpu", "--max-replicas=8", "--", *run.arguments, home=run.home)
+def eight_standbys(run: Run) -> None:
+    with run.deployment("--replicas=8", "--standby=0", "--share-gpu") as report:
+        snapserve("warm", "--share-gpu", "--max-replicas=8", "--", *run.arguments, *FIXED_KV, home=run.home)
         for _ in range(3):
             if len(scale(run.home, 0).standbys) != 8:
                 raise RuntimeError("there are not eight standbys")
             started = time.perf_counter()
             scale(run.home, 8)
-            # Idle replicas take turns, so each gets one.
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(first_token, [report["url"]] * 8))
+            _ask_each_of_eight(report["url"])
             run.note("eight", time.perf_counter() - started)
         run.note("GPU memory in use, eight", _gpu_memory_used())
         scale(run.home, 0)
@@ -209,6 +314,9 @@ def report(results: dict[str, Any], plot: Path | None) -> None:
     for name in ("plain vLLM", "the replica itself", "through the gateway"):
         if f"{name}, 64" in results:
             print(f"| {name} |", *(f"{1000 * statistics.median(results[f'{name}, {n}']):.3f} |" for n in (1, 64)))
+    if "killed" in results:
+        print(f"\nA killed replica's stream goes on after {statistics.median(results['killed']):.2f} s.")
+        print(f"A replica has {results['private host memory'][-1] / 1e6:.0f} MB of private host memory.")
     if plot:
         from matplotlib.figure import Figure
 
@@ -221,7 +329,11 @@ def report(results: dict[str, Any], plot: Path | None) -> None:
 
 
 STEPS: dict[str, Callable[[Run], None]] = {
-    step.__name__: step for step in (plain_starts, preload, sleep_levels, build, standbys, without_standby, eight)
+    step.__name__: step
+    for step in (
+        *(first_starts, without_process, without_engine, eight_from_nothing, standbys, eight_standbys, forked),
+        *(plain_restart, plugin, vllm_snapshot, preload, sleep_levels),
+    )
 }
 
 
@@ -230,7 +342,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="*", choices=STEPS, default=[step for step in STEPS if step != "build"])
+    parser.add_argument("--only", nargs="*", choices=STEPS, default=list(STEPS))
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args(sys.argv[1:at])
     run = Run(options.model, options.folder.absolute(), sys.argv[at + 1 :])

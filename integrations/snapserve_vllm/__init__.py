@@ -36,7 +36,7 @@ def _register_all() -> None:
     from snapserve_vllm import command_line, loader, upstream
 
     upstream.register(loader.SnapserveLoader, "snapserve_vllm.worker", "SleepBackend")
-    command_line.redirect(sys.argv)
+    command_line.prepare(sys.argv)
     if os.environ.get(MIGRATION_VARIABLE):
         from snapserve_vllm import blocks, upstream_lora, upstream_scheduler
 

@@ -1,29 +1,44 @@
-"""Pointing `vllm serve MODEL` at a view of the model that other hosts hold, so that it needs no hub."""
+"""What the plugin does for `vllm serve MODEL --load-format snapserve` before vLLM reads that command."""
 
+import contextlib
 import logging
 import os
 
 from snapserve import settings
 from snapserve.errors import SnapserveError
 from snapserve.fleet.arguments import Arguments
+from snapserve.fleet.messages import REPLICA_VARIABLE
 from snapserve.multicast import remote
 from snapserve.snapshot.store import Store
+from snapserve_vllm import compile_caches
 
 logger = logging.getLogger("snapserve")
 
 
-def redirect(words: list[str]) -> None:
+def prepare(words: list[str]) -> None:
     """vLLM loads plugins before it parses `words`, and reads the model's config long before it calls a loader."""
-    if not settings.remotes() or words[1:2] != ["serve"] or len(words) < 3 or words[2].startswith("-"):
+    if words[1:2] != ["serve"] or len(words) < 3 or words[2].startswith("-") or REPLICA_VARIABLE in os.environ:
         return
     try:
         model, arguments = words[2], Arguments(words[3:])
-        if arguments.value("load-format") != "snapserve" or os.path.exists(model):
-            return
-        revision = arguments.value("revision")
+    except SnapserveError:  # vLLM's parser says what is wrong.
+        return
+    if arguments.value("load-format") == "snapserve":
+        if settings.remotes() and not os.path.exists(model):
+            _redirect(words, arguments)
+        # The engine's other processes come here too.
+        if not compile_caches.is_in_use():
+            with contextlib.suppress(OSError):  # Without a cache folder of ours, vLLM keeps to its own.
+                compile_caches.choose_folder(words[2], arguments)
+
+
+def _redirect(words: list[str], arguments: Arguments) -> None:
+    """Point it at a view of the model that other hosts hold, so that it needs no hub."""
+    model, revision = words[2], arguments.value("revision")
+    try:
         view = remote.fetch_view(Store(), f"{model}@{revision}" if revision else model)
     except (SnapserveError, OSError) as error:
-        logger.warning("%s cannot be taken from SNAPSERVE_REMOTE: %s", words[2], error)
+        logger.warning("%s cannot be taken from SNAPSERVE_REMOTE: %s", model, error)
         return
     if view:
         logger.info("%s is image %s on the hosts of SNAPSERVE_REMOTE.", model, view.name[:12])

@@ -17,7 +17,7 @@ from snapserve.snapshot import engine, tensors
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from snapserve.snapshot.view import viewed_image
-from snapserve_vllm import key, link, origin, residency, restore, saving, upstream
+from snapserve_vllm import compile_caches, key, link, origin, residency, restore, saving, upstream
 from snapserve_vllm.origin import Origin
 from snapserve_vllm.residency import Resident
 from snapserve_vllm.upstream import LoadConfig, ModelConfig, VllmConfig, Weights
@@ -89,6 +89,8 @@ class _Load:
         self._settings = key.settings(config, model_config, prefix, role)
         self._link = link.find(role, self._part, self._device)
         self._needs_canary = self._link is not None and role == messages.TARGET
+        is_first = role == messages.TARGET and config.parallel_config.rank == 0
+        self._saves_caches = is_first and compile_caches.is_in_use()
         self._origin: Origin | None = None
         self._outline: str | None = None
 
@@ -102,6 +104,7 @@ class _Load:
                 image = self._find_image()
             with image, self._in_step():
                 model = self._restore(image)
+                compile_caches.unpack(image)
         except _Miss as miss:
             reason, save = str(miss), miss.save
         else:
@@ -111,6 +114,8 @@ class _Load:
             logger.info("Restored and verified %s of %s in %.2f s.", self._part, name, time.perf_counter() - started)
             if not self._link:
                 metrics.LOAD_SECONDS.add(time.perf_counter() - started, "", "plugin", "weights")
+            if self._saves_caches:
+                saving.start_caches(image.store, name)
             self._report(image.id, None, name, saving=False)
             return model
         # Never the half-restored model: free all of it, and build a new one.
@@ -255,7 +260,7 @@ class _Load:
         if found:
             agent = self._link if weights else None
             on_done = (lambda error: agent.tell(messages.Saved, error=error)) if agent else None
-            saving.start(found, self._settings, weights, self._device, on_done)
+            saving.start(found, self._settings, weights, self._device, on_done, self._saves_caches)
         return model
 
     def _report(self, restored: str | None, reason: str | None, name: str | None, saving: bool) -> None:

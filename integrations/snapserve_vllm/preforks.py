@@ -17,6 +17,8 @@ from typing import Any
 import msgspec
 import torch
 
+from snapserve_vllm import numa, upstream
+
 _SPAWN = re.compile(r"from multiprocessing\.spawn import spawn_main; spawn_main\(tracker_fd=(\d+), pipe_handle=(\d+)\)")
 _READ_AT_LOAD = re.compile(r"G?OMP_(?!NUM_THREADS)|KMP_|LD_LIBRARY_PATH|PYTHON")
 _LONGEST, _MOST_DESCRIPTORS = 1 << 17, 250
@@ -28,6 +30,8 @@ class _Spawn(msgspec.Struct):
     pipe: int
     descriptors: list[int]
     environment: dict[bytes, bytes]
+    binding: str
+    """The options of `numactl`."""
 
 
 def set_environment(before: Mapping[bytes, bytes], wanted: Mapping[bytes, bytes]) -> None:
@@ -59,9 +63,11 @@ def prepare(counts: Sequence[int], closing: Sequence[int] = ()) -> None:
 
     def start(program: Any, words: Any, descriptors: Any) -> int:
         found = _SPAWN.fullmatch(words[-2]) if len(words) > 1 else None
-        if found and waiting and os.fsdecode(program) == sys.executable and not _needs_a_new_process(before):
+        binding = upstream.numa_binding(os.fsdecode(program))
+        is_ours = numa.can_bind(binding) if binding else os.fsdecode(program) == sys.executable
+        if found and waiting and is_ours and not _needs_a_new_process(before):
             pid, connection = waiting.pop()
-            request = _Spawn(int(found[1]), int(found[2]), sorted(set(descriptors)), dict(os.environb))
+            request = _Spawn(int(found[1]), int(found[2]), sorted(set(descriptors)), dict(os.environb), binding or "")
             with connection:
                 if len(data := msgspec.msgpack.encode(request)) <= _LONGEST:
                     socket.send_fds(connection, [data], request.descriptors)
@@ -93,6 +99,7 @@ def _stand_in(connection: socket.socket, counts: Sequence[int]) -> None:
         os.dup2(descriptor, number)
         os.close(descriptor)
     set_environment(dict(os.environb), request.environment)
+    numa.bind(request.binding)
     prepare(counts, closing=request.descriptors)
     sys.argv[:] = ["-c", "--multiprocessing-fork"]
     spawn.spawn_main(request.pipe, tracker_fd=request.tracker)

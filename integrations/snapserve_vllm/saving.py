@@ -13,9 +13,10 @@ from snapserve.multicast import remote
 from snapserve.snapshot import engine
 from snapserve.snapshot.capture import Capture, describe
 from snapserve.snapshot.inventory import Inventory
+from snapserve.snapshot.store import Store
 from snapserve.snapshot.writer import ImageWriter
 from snapserve.units import KIB, format_size
-from snapserve_vllm import upstream
+from snapserve_vllm import compile_caches, upstream
 from snapserve_vllm.origin import Origin
 from snapserve_vllm.restore import Unrestorable, final_attributes
 
@@ -54,24 +55,27 @@ def start(
     weights: Capture | None,
     device: torch.device,
     on_done: Callable[[str | None], object] | None,
+    saves_caches: bool,
 ) -> None:
     """Write the source image if it is missing, then `weights` as this rank's part. It takes over `origin`.
 
     `on_done` gets the error, if any. Someone then waits for the image, so it is written at full speed.
     """
     # On a GPU, a copy must not overlap memory profiling or graph capture.
-    is_warm = upstream.warm_up_watch() if device.type == "cuda" else lambda: True
-    held = [weights]
+    has_compiled = upstream.warm_up_watch()
+    is_warm = has_compiled if device.type == "cuda" else lambda: True
+    held, has_weights = [weights], weights is not None
 
     def run() -> None:
         error = None
         try:
-            while not (is_warm() or _waited_for.is_set()):
-                if not threading.main_thread().is_alive():
-                    return
-                time.sleep(0.01)
+            if not _wait_for(is_warm):
+                return
             _write(origin, settings, held.pop(), in_background=on_done is None)
             if origin.image and on_done is None:  # Under an agent the image is not whole yet, and `warm` sends it.
+                remote.publish(origin.store, origin.image.id)
+            if origin.image and has_weights and saves_caches and _wait_for(has_compiled):
+                compile_caches.save(origin.store, engine.name_for(engine.full_key(origin.image, settings)))
                 remote.publish(origin.store, origin.image.id)
         except Exception as failure:
             error = str(failure) or repr(failure)
@@ -81,6 +85,30 @@ def start(
         if on_done:
             on_done(error)
 
+    _start_thread(run)
+
+
+def start_caches(store: Store, name: str) -> None:
+    """After a hit: add to that engine image whatever the engine goes on to compile."""
+    has_compiled = upstream.warm_up_watch()
+
+    def run() -> None:
+        if _wait_for(has_compiled):
+            compile_caches.save(store, name)
+
+    _start_thread(run)
+
+
+def _wait_for(is_warm: Callable[[], bool]) -> bool:
+    """False if the process is exiting."""
+    while not (is_warm() or _waited_for.is_set()):
+        if not threading.main_thread().is_alive():
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def _start_thread(run: Callable[[], None]) -> None:
     # Not a daemon, so that a short script's engine finishes the image before it exits.
     _threads.append(threading.Thread(target=run, name="snapserve-save", daemon=False))
     _threads[-1].start()

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import logging
+import os
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 import vllm
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from transformers import PretrainedConfig
 from vllm import envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
@@ -200,6 +202,19 @@ def warm_up_watch() -> Callable[[], bool]:
         return not warming and (seen or bool(functions & SERVING))
 
     return is_over
+
+
+def forget_default_cache_folders() -> None:
+    """Importing torch's compiler writes its default into the environment, where it looks like the user's choice."""
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") == default_cache_dir():
+        del os.environ["TORCHINDUCTOR_CACHE_DIR"]
+
+
+def numa_binding(program: str) -> str | None:
+    """The options of `numactl`, if this is the wrapper through which vLLM starts our own Python."""
+    python = os.environ.get("_VLLM_INTERNAL_NUMACTL_PYTHON_EXECUTABLE")
+    is_wrapped = os.path.basename(program) == "numa_wrapper.sh" and python == sys.executable
+    return os.environ.get("_VLLM_INTERNAL_NUMACTL_ARGS") if is_wrapped else None
 
 
 def modules_to_preload(on_gpu: bool) -> list[str]:

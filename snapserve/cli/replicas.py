@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import os
 import signal
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import click
@@ -91,14 +93,19 @@ def warm(
     MODEL is a folder, a file, a Hugging Face id, an image or s3://BUCKET/FOLDER/NAME.
     It may be left out when the store holds one model.
     """
-    from snapserve.cli import clusters, launch
-    from snapserve.snapshot.store import Store, check_name
-
     if replace is not None and (foreground or not (model and replace) or name not in (None, replace)):
         raise click.UsageError("--replace needs a MODEL, keeps the deployment's name, and cannot go with --foreground.")
     if (replicas or 0) > (policy["max_replicas"] or math.inf):
         raise click.UsageError("--replicas is above --max-replicas.")
-    started, store, name = time.monotonic(), Store(), replace or name
+    started, home = time.monotonic(), settings.home()
+    early = click.get_current_context().with_resource(contextlib.ExitStack())
+    # Its imports and the driver's start take as long as this command's own.
+    if ray is None and os.access(settings.run_folder(home), os.W_OK) and not _is_on_a_cluster(home):
+        early.enter_context(client.starting_meanwhile(home))
+    from snapserve.cli import clusters, launch
+    from snapserve.snapshot.store import Store, check_name
+
+    store, name = Store(), replace or name
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options: dict[str, Any] = {"replicas": replicas, "share_gpu": share_gpu, "host": host, "port": port}
     options |= {
@@ -123,6 +130,7 @@ def warm(
         try:
             with launch.send(store, request, phases, Report) as (report, connection):
                 ready = True
+                early.close()
                 _print_report(
                     report, {"snapshot": snapshot_seconds, "total": time.monotonic() - started}, as_json, True
                 )
@@ -134,6 +142,10 @@ def warm(
             if not (ready and foreground):
                 raise
     return None if foreground else launch.tidy(store, request.image)
+
+
+def _is_on_a_cluster(home: Path) -> bool:
+    return (settings.run_folder(home) / f"{channel.CLUSTER}.sock").exists()
 
 
 def _follow(name: str) -> None:

@@ -5,8 +5,10 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self, TypeVar, cast
 
@@ -16,6 +18,7 @@ from snapserve.fleet.messages import Event, Failure, ListReplicas, Message, Repo
 
 Reply = TypeVar("Reply")
 _START_SECONDS = 60
+_starting = threading.Lock()
 
 
 class AgentGone(SnapserveError):
@@ -105,7 +108,24 @@ def connect_or_fail(home: Path) -> Connection:
     return connection
 
 
+@contextlib.contextmanager
+def starting_meanwhile(home: Path) -> Iterator[None]:
+    """Start the agent while the caller prepares its request. Without one, the agent exits when this ends."""
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(connect_or_start, home)
+        try:
+            yield
+        finally:
+            if not starting.exception():  # The caller's own try gives that error.
+                starting.result().socket.close()
+
+
 def connect_or_start(home: Path, detaches: bool = True) -> Connection:
+    with _starting:
+        return _connect_or_start(home, detaches)
+
+
+def _connect_or_start(home: Path, detaches: bool) -> Connection:
     log = channel.log_file(home, "agent")
     deadline = time.monotonic() + _START_SECONDS
     agent = None
@@ -115,7 +135,7 @@ def connect_or_start(home: Path, detaches: bool = True) -> Connection:
             agent = _start(home, log, detaches)
         if agent.returncode or time.monotonic() > deadline:
             raise SnapserveError(f"The node agent did not start. Its log is {log}.")
-        time.sleep(0.02)
+        time.sleep(0.01)
     return connection
 
 

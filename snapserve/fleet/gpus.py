@@ -1,8 +1,11 @@
 """Finding out which GPUs replicas can use, without creating a CUDA context."""
 
+import contextlib
 import functools
+import importlib
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from snapserve.errors import InputError
 from snapserve.fleet import conditions
@@ -57,16 +60,19 @@ def fingerprint(uuid: str) -> dict[str, str]:
     return {"GPU": gpu.name, "GPU memory": str(gpu.memory), "driver": driver}
 
 
-def memory(gpus: list[str]) -> dict[str, tuple[int, int]]:
-    """Each GPU's free and total bytes."""
+@functools.cache
+def nvml() -> Any:
+    """It stays initialised, because that takes longer than any call to it."""
     import pynvml
 
     pynvml.nvmlInit()
-    try:
-        found = {gpu: pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu)) for gpu in gpus}
-        return {gpu: (int(info.free), int(info.total)) for gpu, info in found.items()}
-    finally:
-        pynvml.nvmlShutdown()
+    return pynvml
+
+
+def memory(gpus: list[str]) -> dict[str, tuple[int, int]]:
+    """Each GPU's free and total bytes."""
+    found = {gpu: nvml().nvmlDeviceGetMemoryInfo(nvml().nvmlDeviceGetHandleByUUID(gpu)) for gpu in gpus}
+    return {gpu: (int(info.free), int(info.total)) for gpu, info in found.items()}
 
 
 def any_is_busy(gpus: Sequence[str]) -> bool:
@@ -76,10 +82,14 @@ def any_is_busy(gpus: Sequence[str]) -> bool:
     import pynvml
 
     try:
-        pynvml.nvmlInit()
-        try:
-            return any(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu)).gpu for gpu in gpus)
-        finally:
-            pynvml.nvmlShutdown()
+        return any(nvml().nvmlDeviceGetUtilizationRates(nvml().nvmlDeviceGetHandleByUUID(gpu)).gpu for gpu in gpus)
     except pynvml.NVMLError:
         return True
+
+
+def start_driver() -> None:
+    """Blocks. Do ahead of the first request what it would wait for. A failure shows again then."""
+    with contextlib.suppress(Exception):
+        if usable_gpus():
+            nvml()
+            importlib.import_module("snapserve.memory.cuda")

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ from typing import TYPE_CHECKING
 from snapserve import settings
 from snapserve.errors import DamagedError, SnapserveError
 from snapserve.memory.device import Extents, Progress, no_progress
+from snapserve.memory.host import HOST
 from snapserve.memory.limits import available_memory
-from snapserve.memory.pages import Mapping
+from snapserve.memory.pages import Mapping, is_on_tmpfs
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import Part
 from snapserve.units import format_size
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from snapserve.memory.cuda import CudaDevice
 
 logger = logging.getLogger("snapserve")
+
+_CALM_SECONDS = 5  # Pinning holds up other calls to the driver, such as those of replicas that start.
 
 
 class Route(enum.Enum):
@@ -35,6 +39,15 @@ def pinned_budget() -> int:
     """The user's, or else half of what is available now."""
     budget = settings.pinned_budget()
     return available_memory() // 2 if budget is None else budget
+
+
+def _is_in_memory(image: Image) -> bool:
+    """Reading it twice then costs little."""
+    folder = os.open(image.store.root, os.O_PATH)
+    try:
+        return is_on_tmpfs(folder) and not image.arrival
+    finally:
+        os.close(folder)
 
 
 class _Through:
@@ -65,10 +78,16 @@ class PinnedCopies:
         self._copies: dict[str, _Copy] = {}
         self._lock = threading.Lock()
         self._too_large: set[str] = set()
+        self._later: dict[str, threading.Timer] = {}
 
     def fill(self, image: Image, part: Part, digest: str, device: "CudaDevice", address: int) -> Route:
         """Fill GPU memory laid out as an arena, and verify it there."""
         offsets, size = part.layout()
+        if _is_in_memory(image) and not self._has(digest):
+            # Pinning takes several times as long as this load, so the first token does not wait for it.
+            image.load(part, device, address + offsets)
+            self._pin_later(image, part, digest, device)
+            return Route.STORE
         with self._borrowed(digest, size) as copy:
             if not copy and self._budget and digest not in self._too_large:
                 self._too_large.add(digest)
@@ -90,6 +109,25 @@ class PinnedCopies:
                     copy.used = 0.0
         image.load(part, device, address + offsets)
         return Route.STORE
+
+    def _has(self, digest: str) -> bool:
+        with self._lock:
+            return digest in self._copies and self._copies[digest].memory is not None
+
+    def _pin_later(self, image: Image, part: Part, digest: str, device: "CudaDevice") -> None:
+        def pin() -> None:
+            with self._borrowed(digest, part.layout()[1]) as copy, contextlib.suppress(SnapserveError, OSError):
+                if copy and self._later.pop(digest, None):
+                    with Image(image.store, image.id) as again:
+                        self._make(copy, again, part, device, None)
+                    logger.info("Pinned a copy of %s of %s.", part.name, image.id[:12])
+
+        with self._lock:
+            if earlier := self._later.get(digest):
+                earlier.cancel()
+            self._later[digest] = timer = threading.Timer(_CALM_SECONDS, pin)
+        timer.daemon = True
+        timer.start()
 
     @contextlib.contextmanager
     def _borrowed(self, key: str, size: int) -> Iterator[_Copy | None]:
@@ -116,8 +154,8 @@ class PinnedCopies:
         return size < available_memory()
 
     @staticmethod
-    def _make(copy: _Copy, image: Image, part: Part, device: "CudaDevice", address: int) -> bool:
-        """Read the copy, and send each piece on to the GPU as it comes. False if it was there, or cannot be pinned."""
+    def _make(copy: _Copy, image: Image, part: Part, device: "CudaDevice", address: int | None) -> bool:
+        """Read the copy, and send each piece on to the GPU's `address`. False if it was there, or cannot be pinned."""
         with copy.filling, contextlib.ExitStack() as undo:
             if copy.memory:
                 return False
@@ -127,11 +165,16 @@ class PinnedCopies:
             except SnapserveError as error:
                 logger.warning("%s of host memory cannot be pinned: %s", format_size(copy.size), error)
                 return False
-            image.load(part, _Through(device, memory.address - address), address + part.layout()[0])
+            if address is None:
+                image.load(part, HOST, memory.address + part.layout()[0])
+            else:
+                image.load(part, _Through(device, memory.address - address), address + part.layout()[0])
             copy.memory, copy.undo = memory, undo.pop_all()
             return True
 
     def drop_all_but(self, digests: set[str]) -> None:
         with self._lock:
+            for key in self._later.keys() - digests:
+                self._later.pop(key).cancel()
             for key in [key for key, copy in self._copies.items() if key not in digests and not copy.users]:
                 self._copies.pop(key).undo.close()

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from blake3 import blake3
 
-from snapserve.fleet import conditions, gpus, option_files, server_options
+from snapserve.fleet import conditions, flashinfer, gpus, option_files, server_options
 from snapserve.fleet.arguments import Arguments, with_defaults
 from snapserve.fleet.cpu_settings import fit_cpu
 from snapserve.fleet.ledger import Need, Placement
@@ -42,8 +42,9 @@ _CACHES = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "CUTE_DSL_CACHE_DIR": "cute",
-    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }
+INSPECTIONS = "vllm/modelinfos"
+"""Among the caches: what vLLM has found out about its model classes."""
 _READ_BY_ENGINES = re.compile(
     r"(VLLM|CUDA|NCCL|GLOO|TRITON|FLASHINFER|HF|TRANSFORMERS|OMP|MKL|LD)_|(PY)?TORCH|PYTHON|HOME$"
     f"|{MIGRATION_VARIABLE}"
@@ -60,7 +61,13 @@ def digest(*facts: object) -> str:
 
 def cache_folders(environment: Mapping[str, str]) -> list[Path]:
     """Where an engine with this environment keeps what it compiles."""
-    return [Path(environment[name]) for name in _CACHES if os.path.isabs(environment.get(name, ""))]
+    named = [Path(environment[name]) for name in _CACHES if os.path.isabs(environment.get(name, ""))]
+    return [*named, *flashinfer.folders(environment).values()]
+
+
+def cache_variables(folder: Path) -> dict[str, str]:
+    """With these an engine keeps its compile caches in this folder."""
+    return {name: str(folder / own) for name, own in _CACHES.items()}
 
 
 def option_facts(arguments: Arguments) -> dict[str, str]:
@@ -216,7 +223,7 @@ class Recipe:
         return environment | {"SNAPSERVE_HOME": str(self._source.store.root)}
 
     def environment(self, replica: str, placement: Placement | None, replicas: int) -> dict[str, str]:
-        defaults = {name: str(self.caches / folder) for name, folder in _CACHES.items()}
+        defaults = cache_variables(self.caches)
         if placement is None:
             threads = len(os.sched_getaffinity(0)) // (max(replicas, 1) * self.arguments.ranks)
             defaults["OMP_NUM_THREADS"] = str(max(threads, 1))

@@ -12,11 +12,12 @@ import msgspec
 
 from snapserve import settings
 from snapserve.errors import SnapserveError
+from snapserve.fleet import flashinfer
 from snapserve.fleet.adapters import RuntimeAdapters
 from snapserve.fleet.arenas import ArenaKey
 from snapserve.fleet.ledger import Need, Placement
 from snapserve.fleet.messages import TARGET, Event
-from snapserve.fleet.recipe import Recipe
+from snapserve.fleet.recipe import INSPECTIONS, Recipe
 from snapserve.fleet.suspects import Suspects
 from snapserve.fleet.workers import Slot
 from snapserve.migration.adapters import Adapters, applied
@@ -27,7 +28,6 @@ from snapserve.snapshot.manifest import Canary
 logger = logging.getLogger("snapserve")
 
 _PLAN = "plan.json"
-_INSPECTIONS = "vllm/modelinfos"
 
 
 class Use(msgspec.Struct, frozen=True):
@@ -154,8 +154,10 @@ class Revision:
             try:
                 if not (folder / _PLAN).exists():
                     caches.unpack(self.source, folder, last=_PLAN)
+                    with contextlib.suppress(OSError):  # FlashInfer makes what it lacks.
+                        flashinfer.unpack(self.recipe.request.environment, folder)
                 if not (folder / _PLAN).exists():
-                    _copy_missing(self._inspections, folder / _INSPECTIONS)
+                    _copy_missing(self._inspections, folder / INSPECTIONS)
                 return msgspec.json.decode((folder / _PLAN).read_bytes(), type=Plan)
             except SnapserveError as error:
                 logger.warning("The image's compile caches cannot be used, and are made anew: %s", error)
@@ -167,8 +169,10 @@ class Revision:
         store, folder = self.source.store, self.recipe.caches
         with store.lock("caches", str(folder)):
             folder.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # Another engine is building a kernel.
+                flashinfer.pack(self.recipe.request.environment, folder)
             store.write(folder / _PLAN, msgspec.json.encode(Plan(uses, self.maps_all)))
-            _copy_missing(folder / _INSPECTIONS, self._inspections)
+            _copy_missing(folder / INSPECTIONS, self._inspections)
             for name in {use.image_name for use in uses if use.role == TARGET}:
                 caches.save(store, name, folder)
 

@@ -62,7 +62,7 @@ async def build(replica: "Replica", key: Mapping[str, str], program: Criu) -> No
     await engine.session.close()
     await asyncio.sleep(_CLOSING_SECONDS)
     contents = Contents(engine.log, started, [revision.source.store.root, *cache_folders(environment)])
-    contexts, hooks = await engine.run_to_its_end(_prepare, process, contents)
+    contexts, hooks = await engine.run_to_its_end(prepare, process, contents)
     dump = await engine.run_to_its_end(Dump, process.sandbox, program)
     replica.enter("store")
     dumped = DumpedEngine(
@@ -104,7 +104,7 @@ def _asked_variables(scratch: Path) -> list[str]:
     return sorted(map(os.fsdecode, set((scratch / READ_VARIABLES.name).read_bytes().split(b"\0")[:-1])))
 
 
-def _prepare(process: SandboxedProcess, contents: Contents) -> tuple[list[int], list[int]]:
+def prepare(process: SandboxedProcess, contents: Contents) -> tuple[list[int], list[int]]:
     """Blocks. Returns the processes whose CUDA contexts were checkpointed, and those that have a hook."""
     process.find_processes()
     process.note_shared_memory()

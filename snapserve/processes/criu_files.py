@@ -31,7 +31,7 @@ _SCHEMA = {
     },
     "PagesHead": {1: "pages_id number"},
     "PageRun": {1: "address number", 2: "short_count number", 4: "flags number", 5: "count number"},
-    "File": {1: "kind number", 2: "id number", 3: "regular Regular", 4: "inet Inet"},
+    "File": {1: "kind number", 2: "id number", 3: "regular Regular", 4: "inet Inet", 16: "unix Unix"},
     "Regular": {1: "id number", 2: "flags number", 3: "position number", 5: "owner Owner", 6: "path bytes"},
     "Owner": {1: "uid number", 2: "euid number", 3: "signal number", 4: "pid_type number", 5: "pid number"},
     "Inet": {
@@ -42,11 +42,12 @@ _SCHEMA = {
         8: "peer_port number",
         9: "flags number",
     },
+    "Unix": {3: "type number", 4: "state number", 5: "flags number", 8: "peer number", 11: "name bytes"},
     "Descriptor": {1: "file number", 3: "kind number"},
     "Core": {3: "task Task"},
     "Task": {8: "limits bytes", 13: "login_uid number", 14: "oom_score number"},
 }
-REGULAR_FILE, INET_SOCKET = 1, 4
+REGULAR_FILE, INET_SOCKET, UNIX_SOCKET = 1, 4, 5
 
 
 @functools.cache

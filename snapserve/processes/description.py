@@ -12,14 +12,14 @@ MEMORY_PATH, LOG_PATH = f"{ROOT}/memory", f"{ROOT}/log"
 
 
 class Socket(msgspec.Struct, frozen=True):
-    """An IP socket. Each copy gets a new one on loopback, because the old port may be taken."""
+    """A socket whose port or abstract name may be taken at a restore. Each copy gets a new one, with a free address."""
 
     path: str
     family: int
     type: int
     flags: int
     listens: bool
-    peer: str | None
+    peer: str | None = None
     """The path of the other end, if that was dumped too."""
 
 

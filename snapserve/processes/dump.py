@@ -20,6 +20,7 @@ from snapserve.snapshot.manifest import CHUNK, CHUNK_ROW, PROCESS, File, Header,
 from snapserve.snapshot.store import Store
 from snapserve.snapshot.writer import ImageWriter
 
+_HOST_STATE = (Path("/dev/shm"), Path("/var/lib/libuuid"))  # libuuid keeps its clock file open.
 _OTHER_ALLOCATORS = ("tcmalloc", "jemalloc", "mimalloc")
 
 
@@ -59,7 +60,7 @@ class Dump:
     def save(self, store: Store, header: Header, contents: Contents, extra: Mapping[str, bytes]) -> str:
         """Blocks. `header` gives the key and the source, and `extra` more files. Returns the image's id."""
         caches = [SCRATCH, *contents.caches, *(folder.resolve() for folder in contents.caches)]
-        carries = [*caches, Path("/dev/shm")]
+        carries = [*caches, *_HOST_STATE]
         opened = open_files.rewrite(self._folder, contents.log.resolve(), carries, self._on_host)
         has_glibc_heap = not any(name in path for path in opened.needed for name in _OTHER_ALLOCATORS)
         mapped = memory.map_from_file(self._folder, opened.memory_ids, contents.mappable, has_glibc_heap)

@@ -1,6 +1,7 @@
 """Rewriting a dump's open and mapped files, so that several copies can run at once and under any store."""
 
 import os
+import socket
 import stat
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -37,8 +38,12 @@ def rewrite(folder: Path, log: Path, carries: Sequence[Path], on_host: Callable[
     for file in files:
         if file.kind == criu_files.REGULAR_FILE:
             _sort_out(file.regular, found, log, carries, on_host)
-    sockets = {file.id: file.inet for file in files if file.kind == criu_files.INET_SOCKET}
-    found.sockets = [_describe(number, sockets) for number in sockets]
+    inet = {file.id: file.inet for file in files if file.kind == criu_files.INET_SOCKET}
+    abstract = {file.id: file.unix for file in files if _has_abstract_name(file)}
+    found.sockets = [_describe(number, inet) for number in inet]
+    for number, own in abstract.items():
+        found.sockets.append(Socket(_socket_path(number), socket.AF_UNIX, own.type, own.flags, own.state == _LISTENS))
+    sockets = inet.keys() | abstract.keys()
     kept = [_stand_in(file.id, _socket_path(file.id)) if file.id in sockets else file for file in files]
     memory = [_stand_in(number, MEMORY_PATH) for number in found.memory_ids.values()]
     criu_files.replace(folder / "files.img", kept + memory)
@@ -68,6 +73,11 @@ def _sort_out(file: Any, found: OpenFiles, log: Path, carries: Sequence[Path], o
             if file.flags & os.O_ACCMODE != os.O_RDONLY:
                 raise Unsupported(f"it keeps {path} open for writing")
             found.needed.add(str(path))
+
+
+def _has_abstract_name(file: Any) -> bool:
+    """Only one socket on a host can have such a name. The CUDA driver listens on one."""
+    return bool(file.kind == criu_files.UNIX_SOCKET and file.unix.name.startswith(b"\0") and not file.unix.peer)
 
 
 def _socket_path(number: int) -> str:

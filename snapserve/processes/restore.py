@@ -148,7 +148,7 @@ def _make_sockets(wanted: list[Socket], opened: contextlib.ExitStack) -> dict[st
         if each.path not in made:
             made[each.path] = own = opened.enter_context(socket.socket(each.family, each.type))
             if each.listens:
-                own.bind((_LOOPBACK[own.family], 0))
+                own.bind("" if own.family == socket.AF_UNIX else (_LOOPBACK[own.family], 0))
                 own.listen()
             elif each.peer:
                 made[each.peer] = opened.enter_context(_connect(own))

@@ -49,16 +49,34 @@ def unpack(source: Image, folder: Path, last: str) -> None:
     return None
 
 
+def unpack_missing(image: Image, folder: Path, under: str = "") -> bool:
+    """Add to a folder what any of an engine image's caches has `under` a path. False if they have nothing there."""
+    wanted = [(blob, file) for blob, file in enumerate(image.header.files) if file.role == ROLE]
+    wanted = [(blob, file) for blob, file in wanted if _inner_path(file).startswith(under)]
+    with image.reader(None) as reader:
+        for blob, file in sorted(wanted, key=lambda item: not _is_in(item[1], folder)):
+            if not (folder / _inner_path(file)).exists():
+                _write_file(file, reader.blob(blob).tobytes(), folder)
+    return bool(wanted)
+
+
 def _write(image: Image, folder: Path, last: str) -> None:
     wanted = [(blob, file) for blob, file in enumerate(image.header.files) if _is_in(file, folder)]
     with image.reader(None) as reader:
-        for blob, file in sorted(wanted, key=lambda item: item[1].path == f"{folder.name}/{last}"):
-            path, data = folder.parent / file.path, reader.blob(blob).tobytes()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            moved = data.replace(_FOLDER, os.fsencode(folder)) if _matches(file.path, _WITH_PATHS) else data
-            draft = path.with_name(f".{path.name}")
-            draft.write_bytes(moved)
-            draft.replace(path)
+        for blob, file in sorted(wanted, key=lambda item: _inner_path(item[1]) == last):
+            _write_file(file, reader.blob(blob).tobytes(), folder)
+
+
+def _write_file(file: File, data: bytes, folder: Path) -> None:
+    path = folder / _inner_path(file)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_bytes(data.replace(_FOLDER, os.fsencode(folder)) if _matches(file.path, _WITH_PATHS) else data)
+    draft.replace(path)
+
+
+def _inner_path(file: File) -> str:
+    return file.path.partition("/")[2]
 
 
 def changed_since(folder: Path, last: str) -> bool:

@@ -1,0 +1,80 @@
+"""Compile caches for `vllm serve --load-format snapserve`: taken from the engine image, and put there once warm.
+
+An engine that the node agent starts gets its caches from the agent.
+"""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+
+from filelock import FileLock
+
+from snapserve import settings
+from snapserve.errors import SnapserveError
+from snapserve.fleet import flashinfer, recipe
+from snapserve.fleet.arguments import SECRETS, Arguments
+from snapserve.snapshot import caches, engine
+from snapserve.snapshot.image import Image
+from snapserve.snapshot.store import Store
+from snapserve.snapshot.view import viewed_image
+from snapserve_vllm import upstream
+
+logger = logging.getLogger("snapserve")
+
+_VARIABLE = "SNAPSERVE_COMPILE_CACHES"
+_FOLDER = "plugin"
+_IN_STEP = ".as-in-the-image"
+"""A file whose time is that of the last unpacking or saving."""
+_OF_THE_SERVER = ("host", "port", "uds", "served-model-name", *SECRETS)
+
+
+def choose_folder(model: str, arguments: Arguments) -> None:
+    """In the API server, before it starts the engine. A cache that the user has placed stays there."""
+    folder = settings.cache() / "compiled" / recipe.digest(model, arguments.meaning(*_OF_THE_SERVER)) / _FOLDER
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    upstream.forget_default_cache_folders()
+    os.environ[_VARIABLE] = str(folder)
+    for name, path in recipe.cache_variables(folder).items():
+        os.environ.setdefault(name, path)
+    # The API server needs these before any worker has found the engine image.
+    store = Store()
+    with contextlib.suppress(SnapserveError), Image.named(store, viewed_image(model) or model) as source:
+        for _, image in engine.made_from(source):
+            with image:
+                caches.unpack_missing(image, folder, under=recipe.INSPECTIONS)
+
+
+def unpack(image: Image) -> None:
+    """In each worker, before it compiles."""
+    if folder := _folder():
+        try:
+            with FileLock(folder.parent / "lock"):
+                if not (folder / _IN_STEP).exists() and caches.unpack_missing(image, folder):
+                    flashinfer.unpack(os.environ, folder)
+                    (folder / _IN_STEP).touch()
+                    logger.info("Took the compile caches from the engine image.")
+        except (SnapserveError, OSError) as error:
+            logger.warning("The image's compile caches cannot be used, and are made anew: %s", error)
+
+
+def save(store: Store, name: str) -> None:
+    """In one worker, once the engine is warm and has the engine image of this name. A failure only warns."""
+    if not ((folder := _folder()) and store.is_writable and caches.changed_since(folder, _IN_STEP)):
+        return
+    try:
+        with FileLock(folder.parent / "lock"):
+            flashinfer.pack(os.environ, folder)
+            (folder / _IN_STEP).touch()
+            caches.save(store, name, folder)
+        logger.info("Added the compile caches to %s.", name)
+    except (SnapserveError, OSError) as error:
+        logger.warning("The compile caches were not added to %s: %s", name, error)
+
+
+def is_in_use() -> bool:
+    return _VARIABLE in os.environ
+
+
+def _folder() -> Path | None:
+    return Path(os.environ[_VARIABLE]) if is_in_use() else None
