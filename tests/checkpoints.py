@@ -83,6 +83,25 @@ def write_llama(folder, tensors=None, **config):
     return folder
 
 
+def write_blip(folder):
+    """A model that reads pictures too."""
+    import transformers as hf
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(write_llama(folder))
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    text = hf.AutoConfig.from_pretrained(folder, vocab_size=VOCABULARY + 64)
+    for path in folder.iterdir():
+        path.unlink()
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+    vision = sizes | {"image_size": 28, "patch_size": 14, "initializer_range": 0.2}
+    config = hf.Blip2Config(vision_config=vision, qformer_config=sizes, text_config=text, num_query_tokens=4)
+    config.image_token_index = VOCABULARY
+    torch.manual_seed(0)
+    hf.Blip2ForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    hf.Blip2Processor(hf.BlipImageProcessor(size={"height": 28, "width": 28}), tokenizer, 4).save_pretrained(folder)
+    return folder
+
+
 def write_adapter(folder, hidden=256, seed=1):
     """A LoRA adapter for `write_llama`'s model."""
     folder.mkdir()

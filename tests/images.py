@@ -1,9 +1,13 @@
-"""Engine images that are wrong in ways that no hash can show."""
+"""Engine images that are wrong in ways that no hash can show, and what makes a process image damaged or stale."""
+
+import os
+import subprocess
 
 import msgspec
 
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import Manifest
+from snapserve.snapshot.packs import ChunkIndex, list_packs
 from snapserve.snapshot.writer import ImageWriter
 
 
@@ -29,3 +33,21 @@ def swap_tensors(store, first, second, name=None):
         rows[a], rows[b] = rows[b], rows[a]
 
     rewrite_engine_image(store, change_rows=swap, name=name)
+
+
+def flip_process_byte(store, image, part):
+    """In the last chunk of a part, or with None of the files."""
+    with Image(store, image) as opened:
+        names = opened.manifest.chunks(part and opened.manifest.part(part)).rows["name"]
+    index = ChunkIndex(list_packs(store))
+    (pack,), (offset,) = index.find(names[-1:])
+    with index.packs[pack].open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+def write_library(path, number):
+    """A shared library whose function `number` returns this."""
+    source = f'extern "C" int number() {{ return {number}; }}'
+    path.unlink(missing_ok=True)
+    subprocess.run(["g++", "-shared", "-x", "c++", "-", "-o", path], input=source.encode(), check=True)
+    return path

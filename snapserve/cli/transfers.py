@@ -118,7 +118,7 @@ def push(
     tls_cert: Path | None,
     as_json: bool,
 ) -> None:
-    """Send an image, with the engine images made from it, to a bucket, or to many nodes in the time of one."""
+    """Send an image, and those made from it, to a bucket, or to many nodes in the time of one."""
     from snapserve.multicast import push as pushing
     from snapserve.multicast.trust import Trust
     from snapserve.snapshot.store import Store

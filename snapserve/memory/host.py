@@ -23,8 +23,8 @@ _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_
 class HostArena:
     """A memfd, which has no name to leave behind and does not count against /dev/shm."""
 
-    def __init__(self, size: int) -> None:
-        self._descriptor = os.memfd_create("snapserve-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    def __init__(self, size: int, label: str = "snapserve-arena") -> None:
+        self._descriptor = os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         self._size = round_up(max(size, 1))
         os.ftruncate(self._descriptor, self._size)
         self._mapping = Mapping(self._size, self._descriptor, shared=True)

@@ -15,7 +15,7 @@ import numpy as np
 
 from snapserve import settings
 from snapserve.errors import DamagedError, SnapserveError
-from snapserve.memory.host import HOST
+from snapserve.memory.host import HOST, HostArena
 from snapserve.processes import criu, description, privileges
 from snapserve.processes.criu import Criu
 from snapserve.processes.description import CarriedFile, Description, Socket
@@ -127,7 +127,7 @@ def _load_memory(image: Image, described: Description) -> int:
     part, offsets = _part(image, description.MEMORY), np.array(described.memory_offsets, np.int64)
     if len(offsets) != len(part.blobs) or ((offsets < 0) | (offsets + part.blobs > described.memory_size)).any():
         raise DamagedError(f"The memory of image {image.id[:12]} does not fit its description. Remove it.")
-    with contextlib.closing(HOST.create_arena(described.memory_size + _ROOM_TO_GROW)) as arena:
+    with contextlib.closing(HostArena(described.memory_size + _ROOM_TO_GROW, "snapserve-process-image")) as arena:
         image.load(part, HOST, arena.address + offsets)
         return arena.share()
 
@@ -135,7 +135,8 @@ def _load_memory(image: Image, described: Description) -> int:
 def _open_again(descriptor: int, file: CarriedFile, opened: contextlib.ExitStack) -> dict[str, int]:
     descriptors = {}
     for opening in file.openings:
-        flags = opening.flags & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK)
+        # CRIU lists a mapped file as read-only, whatever the mapping's rights are.
+        flags = os.O_RDWR | opening.flags & (os.O_APPEND | os.O_NONBLOCK)
         descriptors[opening.path] = own = os.open(f"/proc/self/fd/{descriptor}", flags)
         opened.callback(os.close, own)
         os.lseek(own, opening.position, os.SEEK_SET)

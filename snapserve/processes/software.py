@@ -23,6 +23,7 @@ def describe(paths: Iterable[str], memo: Path) -> list[NeededFile]:
     if unknown := [path for path in paths if path not in known or not _is_untouched(known[path])]:
         with ThreadPoolExecutor(core_count()) as threads:
             known |= dict(zip(unknown, threads.map(_read, unknown), strict=True))
+        memo.parent.mkdir(parents=True, exist_ok=True)
         draft = memo.with_name(f"{memo.name}.{os.urandom(8).hex()}")
         draft.write_bytes(msgspec.json.encode(list(known.values())))
         draft.replace(memo)

@@ -53,7 +53,8 @@ def test_replicas_on_several_nodes_give_plain_vllms_tokens_and_the_model_was_rea
         (f"host{n}", "serving", "engine image") for n in (1, 2)
     ]
     assert said.count(f"Reading {MODEL}") == 1 and cluster.free_gpus() == 0
-    assert "from host0 to 2 nodes" in said and said.count(": imports") == 3
+    assert "from host0 to 2 nodes" in said and said.count(": imports") == 2
+    assert [replica["started"] for replica in replicas] == ["restored"] * 2
     assert cluster.url == "http://192.0.2.1:8000/v1" and cluster.on(cluster.hosts[2]).json("ps") == replicas
     assert [tokens(cluster.url, "m", engines.PROMPTS[0]) for _ in range(2)] == [plain_tokens] * 2
     assert all(cluster.scheduled(replica["id"]) for replica in replicas)
@@ -70,7 +71,7 @@ def test_a_node_with_a_low_limit_warns_once(cluster):
 
 def test_logs_come_from_every_node(cluster):
     assert {line.split(" | ")[0] for line in cluster("logs", "-n", 1).stdout.splitlines()} == {"m-0", "m-1"}
-    assert "Starting vLLM" in cluster("logs", "m-1").stdout and "agent@host2 | " in cluster("logs", "agent").stdout
+    assert "Restored m-1" in cluster("logs", "m-1").stdout and "agent@host2 | " in cluster("logs", "agent").stdout
     assert "no log of nothing" in cluster("logs", "nothing", code=4).stderr
 
 
@@ -113,7 +114,9 @@ def test_a_node_that_joins_gets_the_image_from_its_peers_and_takes_over_as_a_lab
     clients, new = under_way(cluster, LOAD), cluster.hosts[3]
     cluster.ray.join(new, gpus=2, labels=GATEWAY)
     cluster.ray.join(cluster.hosts[4], labels=GATEWAY)
-    wait_until(lambda: {image["kind"] for image in cluster.on(new).json("ls")} == {"source", "engine", "files"}, 60)
+    wait_until(
+        lambda: {image["kind"] for image in cluster.on(new).json("ls")} == {"source", "engine", "process", "files"}, 60
+    )
     # The head's gateway drains.
     assert finished(cluster, clients) == cluster.expected
     wait_until(lambda: not cluster.processes(cluster.ray.head, "snapserve.cluster.gateway"), 30)

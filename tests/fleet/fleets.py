@@ -3,24 +3,37 @@
 import contextlib
 import functools
 import shutil
+import socket
+import subprocess
+import sys
 
 import pytest
 
-from tests.command import Command
+from tests.command import Command, status, wait_until
 from tests.conftest import HAS_GPU
 from tests.plugin import engines
 
 OPTIONS = ["--port", 0, *["--share-gpu"] * HAS_GPU]
 VLLM = ["--max-model-len", "4096", "--max-num-seqs", "4"]
+FORKED = {"SNAPSERVE_PROCESS_IMAGES": "0"}
+"""For a test that starts an engine too seldom to gain from building a process image."""
+CPU = [] if HAS_GPU else ["--dtype", "float32", "--enforce-eager", "--block-size", "32", "--kv-cache-memory-bytes=64M"]
+"""For plain vLLM, what `warm` would choose."""
 if HAS_GPU:
     VLLM += ["--attention-backend", "TRITON_ATTN", "-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
     VLLM += ["--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.03"]
 
 
-def default_tokens(model, home, prompt=engines.PROMPTS[0]):
+def default_answer(model, home, prompt, ranks=1):
+    """Plain vLLM's tokens and logprobs."""
+    settings = {"tensor_parallel_size": ranks, "first": engines.fork_ranks} if ranks > 1 else {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNAPSERVE_HOME", str(home))
-        return engines.run(model, "auto", functools.partial(engines.generate, prompts=[prompt])).output[0]["tokens"]
+        return engines.run(model, "auto", functools.partial(engines.generate, prompts=[prompt]), **settings).output[0]
+
+
+def default_tokens(model, home, prompt=engines.PROMPTS[0]):
+    return default_answer(model, home, prompt)["tokens"]
 
 
 @contextlib.contextmanager
@@ -31,3 +44,21 @@ def command_with_copy_of(store, home):
     finally:
         snapserve("stop")
         shutil.rmtree(snapserve.home / "packs")
+
+
+@contextlib.contextmanager
+def plain_vllm(snapserve, words):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *words, "--host=127.0.0.1", f"--port={port}"]
+    with subprocess.Popen(command, env=snapserve.environment, cwd=snapserve.folder) as server:
+
+        def is_up():
+            assert server.poll() is None
+            with contextlib.suppress(OSError):
+                return status(f"http://127.0.0.1:{port}", "/health") == 200
+
+        try:
+            yield lambda: wait_until(is_up) and f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.terminate()

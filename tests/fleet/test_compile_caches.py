@@ -4,10 +4,12 @@ import shutil
 
 import pytest
 
+from snapserve.snapshot import removal
+from snapserve.snapshot.store import Store
 from tests.checkpoints import write_llama
-from tests.command import Command, tokens
+from tests.command import Command, tokens, wait_until
 from tests.conftest import HAS_GPU
-from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_tokens
+from tests.fleet.fleets import CPU, FORKED, OPTIONS, VLLM, command_with_copy_of, default_tokens, plain_vllm
 from tests.plugin.engines import PROMPTS
 
 pytestmark = pytest.mark.vllm
@@ -19,8 +21,9 @@ def compiled(store):
     return {p.name: p.stat().st_mtime for p in store.glob("views/*.caches/**/*") if p.suffix in (".so", ".cubin")}
 
 
-def test_a_host_that_has_only_the_image_builds_and_compiles_nothing(tmp_path):
+def test_a_host_that_has_only_the_engine_image_compiles_nothing(tmp_path):
     model, builder = write_llama(tmp_path / "tiny"), Command(tmp_path / "built")
+    builder.environment |= FORKED
     builder("snapshot", model, "--engine", "--", *COMPILED)
     built = compiled(builder.home)
     for name in ("views", "memos"):
@@ -30,6 +33,28 @@ def test_a_host_that_has_only_the_image_builds_and_compiles_nothing(tmp_path):
         unpacked = compiled(snapserve.home)
         assert unpacked.keys() == built.keys() and len(built) > 3
         report = snapserve.json("scale", 1)
-        assert list(report["replicas"][0]["phases"]) == ["imports", "weights", "warm-up", "canary"]
+        assert list(report["replicas"][0]["building"]) == ["process image"]
         assert compiled(snapserve.home) == unpacked
         assert tokens(report["url"], "tiny", PROMPTS[0]) == default_tokens(model, tmp_path)
+
+
+def test_a_new_pod_with_the_plugin_flag_takes_the_caches_that_the_first_one_made(tmp_path):
+    model, store = write_llama(tmp_path / "tiny"), Store(tmp_path / "store")
+    words = [str(model), "--load-format=snapserve", *CPU, *COMPILED]
+
+    def has_caches():
+        headers = removal.headers(store).values()
+        return any(file.path.endswith((".so", ".cubin")) for header in headers for file in header.files)
+
+    found = []
+    for name in ("first", "second"):
+        (pod := Command(store.root)).environment["XDG_CACHE_HOME"] = str(tmp_path / name)
+        with plain_vllm(pod, words) as url:
+            answer = tokens(url(), str(model), PROMPTS[0])
+            wait_until(has_caches, 60)
+        (marker,) = (tmp_path / name).rglob(".as-in-the-image")
+        kernels = {p.name: p.stat().st_mtime for p in marker.parent.rglob("*") if p.suffix in (".so", ".cubin")}
+        assert len(kernels) > 3 and max(kernels.values()) <= marker.stat().st_mtime
+        found.append((answer, kernels.keys(), removal.headers(store).keys()))
+    # Had the second compiled anything, it would have added that to the image, and so changed the image's id.
+    assert found[0] == found[1]

@@ -1,13 +1,10 @@
 """The same options for plain vLLM and for `warm`, and the same requests to both. Then the options' files are edited."""
 
-import contextlib
 import http.client
 import json
 import re
 import shutil
 import socket
-import subprocess
-import sys
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -16,8 +13,7 @@ import pytest
 
 from tests.checkpoints import write_adapter, write_llama
 from tests.command import Command, ask, request, status, tokens, wait_until
-from tests.conftest import HAS_GPU
-from tests.fleet.fleets import OPTIONS, VLLM
+from tests.fleet.fleets import CPU, OPTIONS, VLLM, plain_vllm
 
 pytestmark = pytest.mark.vllm
 KEY, PAGE = "s3cret", "http://page.test"
@@ -36,7 +32,7 @@ enable-lora: true
 lora-modules: [static=static]
 """
 WORDS = [*VLLM, "--sse-keep", "1", "--max_lora_rank=8", "-asc", "1", "--disable-prefix-caching", "--enforce-eager"]
-WORDS += [] if HAS_GPU else ["--dtype", "float32", "--block-size", "32", "--kv-cache-memory-bytes", "64M"]
+WORDS += CPU
 JSON = {"Content-Type": "application/json"}
 AUTHORIZED = JSON | {"Authorization": f"Bearer {KEY}"}
 PROMPT = {"model": "m", "prompt": "t5 t6", "max_tokens": 4, "temperature": 0}
@@ -80,6 +76,7 @@ SAME_ANSWERS = {
     "no model": completion({"prompt": "t5", "max_tokens": 2, "temperature": 0}),
     "a null model": completion(PROMPT | {"model": None}),
     "a static adapter": completion(PROMPT | {"model": "static"}),
+    "an adapter's logprobs": completion(PROMPT | {"model": "static", "logprobs": 3}),
     "a resolved adapter": completion(PROMPT | {"model": "resolved"}),
     "chat, with the template's file": completion(MESSAGES, target="/v1/chat/completions"),
     "streamed chat": completion(MESSAGES | {"stream": True}, target="/v1/chat/completions"),
@@ -165,24 +162,6 @@ def joined(events):
     return text, kinds, usage[-1:]
 
 
-@contextlib.contextmanager
-def plain_vllm(snapserve, words):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *words, "--host=127.0.0.1", f"--port={port}"]
-    with subprocess.Popen(command, env=snapserve.environment, cwd=snapserve.folder) as server:
-
-        def is_up():
-            assert server.poll() is None
-            with contextlib.suppress(OSError):
-                return status(f"http://127.0.0.1:{port}", "/health") == 200
-
-        try:
-            yield lambda: wait_until(is_up) and f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.terminate()
-
-
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     home = tmp_path_factory.mktemp("like")
@@ -200,7 +179,9 @@ def fleet(tmp_path_factory):
     words = ["tiny", *OPTIONS, "--", "--config=vllm.yaml", *WORDS]
     try:
         with plain_vllm(snapserve, ["tiny", "--config", "vllm.yaml", *WORDS]) as plain:
-            url = snapserve.json("warm", *words)["url"]
+            report = snapserve.json("warm", *words)
+            assert report["replicas"][0]["started"] == "restored"
+            url = report["url"]
             yield SimpleNamespace(snapserve=snapserve, url=url, plain=plain(), folder=folder, words=words)
     finally:
         snapserve("stop")
@@ -261,9 +242,11 @@ def test_edited_files_change_nothing_and_a_held_stream_gets_keep_alives(fleet):
     replica = psutil.Process(fleet.snapserve.json("ps")[0]["pid"])
     with request(fleet.url, "/p/v1/completions", long, KEY) as stream:
         stream.readline()
+        replica.suspend()
+        for _ in range(2):
+            next(line for line in stream if line == b": keep-alive\n")
         replica.kill()
-        rest = stream.read()
-    assert rest.count(b": keep-alive\n\n") > 1 and rest.endswith(b"data: [DONE]\n\n")
+        assert stream.read().endswith(b"data: [DONE]\n\n")
     assert behaviour(fleet) == fleet.before
     assert "vLLM arguments and contents in the files" in fleet.snapserve("warm", *fleet.words, code=3).stderr
 

@@ -17,7 +17,7 @@ from snapserve.snapshot.store import Store
 from tests.checkpoints import MIB, flip_byte, llama_tensors, write_llama
 from tests.command import Command, ask, metrics, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
-from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_tokens
+from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_answer, default_tokens
 from tests.images import swap_tensors
 
 pytestmark = pytest.mark.vllm
@@ -61,7 +61,8 @@ def processes_of(replica):
 
 
 def with_agent(replica):
-    return [psutil.Process(replica["pid"]).parent(), *processes_of(replica)]
+    parents = psutil.Process(replica["pid"]).parents()
+    return [next(p for p in parents if "snapserve.fleet.daemon" in p.cmdline()), *processes_of(replica)]
 
 
 def footprint(replica):
@@ -245,11 +246,20 @@ class TestFollowingTheLoad:
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs two ranks")
-def test_20_cycles_at_tensor_parallel_2_without_migration(built, tmp_path):
+def test_20_cycles_and_plain_vllms_logprobs_at_tensor_parallel_2_without_migration(built, tmp_path):
     with command_with_copy_of(built.store, tmp_path / "store") as snapserve:
         words = ["--name", "m", "--replicas", 0, "--standby", 1, "--no-migration", *OPTIONS, "--", *VLLM, "-tp", 2]
-        cycle_20_times(snapserve, snapserve.json("warm", "old", *words)["url"], built.tokens["old"])
-        (replica,) = snapserve.json("scale", 1)["replicas"]
+        with ThreadPoolExecutor(1) as pool:
+            plain = pool.submit(default_answer, built.store.parent / "old", tmp_path, PROMPT, ranks=2)
+            url = snapserve.json("warm", "old", *words)["url"]
+        cycle_20_times(snapserve, url, built.tokens["old"])
+        replicas = snapserve.json("scale", 2)["replicas"]
+        body = {"model": "m", "prompt": PROMPT, "max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+        expected = plain.result()
+        chosen = [step[str(token)] for token, step in zip(expected["tokens"], expected["logprobs"], strict=True)]
+        for replica in replicas:
+            assert replica["started"] == "restored"
+            assert ask(url, "/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"] == chosen
         assert "--no-migration is given" in snapserve("migrate", replica["id"], code=3).stderr
 
 

@@ -22,12 +22,13 @@ import pytest
 from snapserve.errors import SnapserveError
 from snapserve.fleet import channel, client, gpus
 from snapserve.fleet.messages import Stop
+from snapserve.processes import criu, maps
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from tests.checkpoints import flip_byte, llama_tensors, place_of, write_llama
 from tests.command import Command, ask, metrics, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
-from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_tokens
+from tests.fleet.fleets import FORKED, OPTIONS, VLLM, command_with_copy_of, default_tokens
 from tests.hub_models import MINILM
 from tests.images import engine_names, swap_tensors
 from tests.plugin import engines
@@ -46,7 +47,8 @@ def built(tmp_path_factory):
     model, snapserve = write_llama(folder / "tiny"), Command(folder / "store")
     with snapserve.start("snapshot", model, "--json", "--engine", "--", *VLLM) as building:
         expected, (out, err) = default_tokens(model, folder), building.communicate()
-    assert building.returncode == 0 and len(json.loads(out)["engine_images"]) == 1, err
+    assert building.returncode == 0, err
+    assert [len(json.loads(out)[kind]) for kind in ("engine_images", "process_images")] == [1, 1], err
     wait_until(lambda: not snapserve.processes(), 30)
     return SimpleNamespace(model=model, expected=expected, store=folder / "store")
 
@@ -61,7 +63,9 @@ def belongings(snapserve):
     """The processes of a store's replicas and agent, and the sockets and shared memory that they use."""
     (agent,) = [process for process in snapserve.processes() if "snapserve.fleet.daemon" in process.cmdline()]
     processes = [agent, *agent.children(recursive=True)]
-    paths = {Path(c.laddr).parent for p in processes for c in p.net_connections("unix") if c.laddr.endswith("/http")}
+    paths = {
+        Path(found) for p in processes for found in re.findall(r'/[^" ]*/snapserve-\w{8}\b', " ".join(p.cmdline()))
+    }
     paths |= {Path(m.path) for p in processes for m in p.memory_maps() if re.match(r"/dev/shm/\w+$", m.path)}
     return processes, [*paths, *snapserve.home.glob("run/*/agent.sock")]
 
@@ -98,10 +102,10 @@ def fleet(built, tmp_path_factory):
 class TestTwoReplicas:
     """These share one deployment, and the last ones take it apart."""
 
-    def test_both_start_from_the_engine_image_and_give_the_default_loaders_tokens(self, fleet, built):
+    def test_both_are_restored_from_what_snapshot_built_and_give_the_default_loaders_tokens(self, fleet, built):
         for replica in fleet.report["replicas"]:
             assert (replica["state"], replica["weights"]) == ("serving", "engine image")
-            assert list(replica["phases"]) == ["imports", "weights", "warm-up", "canary"]
+            assert list(replica["phases"]) == ["read", "processes", *["context"] * HAS_GPU, "weights", "canary"]
             assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
 
     def test_they_map_one_copy_of_the_weights(self, fleet):
@@ -115,25 +119,6 @@ class TestTwoReplicas:
                 smaps = Path(f"/proc/{process.pid}/smaps").read_text()
                 arenas += re.findall(r"(\d+) +/memfd:snapserve-arena.*?Anonymous: +(\d+) kB", smaps, re.S)
         assert len(arenas) == 2 and arenas[0] == arenas[1] and arenas[0][1] == "0"
-
-    def test_vllm_was_imported_once_for_both(self, fleet):
-        (parent,) = [
-            p
-            for p in belongings(fleet.snapserve)[0]
-            if "snapserve_vllm.parent" in p.cmdline() and os.getpgid(p.pid) == p.ppid()
-        ]
-        libraries = {
-            line.split("-")[0]
-            for line in Path(f"/proc/{parent.pid}/maps").read_text().splitlines()
-            if "libtorch" in line
-        }
-        for replica in fleet.report["replicas"]:
-            top = psutil.Process(replica["pid"])
-            (core,) = [child for child in top.children() if "EngineCore" in child.cmdline()[0]]
-            for process in (top, core):
-                # A process that imported torch for itself would have it at other addresses.
-                maps = Path(f"/proc/{process.pid}/maps").read_text()
-                assert process != parent and libraries and all(start in maps for start in libraries)
 
     def test_the_gateway_passes_on_vllms_api(self, fleet):
         chat = {"model": "tiny", "messages": [{"role": "user", "content": "t5 t6"}], "max_tokens": 8, "temperature": 0}
@@ -195,14 +180,14 @@ class TestTwoReplicas:
             lambda: [r for r in fleet.snapserve.json("ps") if r["restarts"] and r["state"] == "serving"]
         )
         assert (again["id"], again["weights"]) == (victim["id"], "engine image") and not alive(processes)
-        assert fleet.snapserve("logs", victim["id"]).stdout.count("Restored and verified") == 2
+        assert fleet.snapserve("logs", victim["id"]).stdout.count("from process image") == 2
 
     def test_the_metrics_have_counted_all_that(self, fleet):
         found = metrics(fleet.url)
         assert (found["replicas", "tiny", "serving"], found["standbys", "tiny", "context"]) == (2, 0)
         assert (found["failures_total", "replica"], found["failures_total", "stream"]) == (1, 0)
         assert found["load_phase_seconds_count", "tiny", "start", "weights"] >= 3
-        assert found["load_phase_seconds_sum", "tiny", "start", "imports"] > 0 < found["loaded_bytes_total", "store"]
+        assert found["load_phase_seconds_sum", "tiny", "start", "processes"] > 0 < found["loaded_bytes_total", "store"]
 
     @pytest.mark.skipif(Path("/proc/self/uid_map").read_text().split()[2] == "1", reason="needs real root")
     def test_another_user_can_neither_control_the_agent_nor_read_its_memory(self, fleet):
@@ -237,9 +222,9 @@ class TestTwoReplicas:
             "warm", other, *OPTIONS, "--name", "b", "--", *VLLM, "--served-model-name", "x", "y"
         )
         (replica,) = report["replicas"]
-        assert (
-            report["url"] == fleet.url and replica["weights"] == "engine image" and "engine image" in replica["phases"]
-        )
+        assert (report["url"], replica["weights"], replica["started"]) == (fleet.url, "engine image", "restored")
+        # A fine-tune shares the first model's process image.
+        assert list(replica["building"]) == ["engine image"]
         assert metrics(fleet.url)["load_phase_seconds_count", "b", "start", "engine image"] == 1
         assert tokens(fleet.url, "y", PROMPT) == default_tokens(other, tmp_path) != built.expected
         assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
@@ -279,6 +264,7 @@ def test_an_embedding_model_has_a_canary_too(snapserve, built):
 
 @pytest.mark.skipif(HAS_GPU, reason="only on a CPU does snapserve choose the length")
 def test_a_real_embedding_model_gets_its_own_length_and_a_longer_one_is_refused_with_the_cause(snapserve):
+    snapserve.environment |= FORKED
     said = snapserve("warm", MINILM, *OPTIONS, "--", "--max-model-len", 512, code=1).stderr
     assert "max_model_len (512) is greater than the derived" in said
     url = snapserve.json("warm", MINILM, *OPTIONS)["url"]
@@ -354,18 +340,38 @@ def test_a_cramped_host_serves_with_a_warning_each_and_turns_a_flood_away(snapse
         finally:
             warm.terminate()
         said = warm.stderr.read()
+    assert re.search("serving.*restored +engine image", said)
     few_files, no_direct = re.findall("Warning: .*", said)
-    assert "256 files" in few_files and "O_DIRECT" in no_direct and "engine image" in said
+    assert "256 files" in few_files and "O_DIRECT" in no_direct
 
 
-def test_when_the_agent_is_killed_its_replicas_go_too(snapserve):
+def test_without_criu_replicas_are_forked_from_one_import_and_one_line_says_why(snapserve, built):
+    snapserve = snapserve.confined(f"mount --bind /dev/null {os.path.realpath(criu.find(os.environ['PATH']).path)}")
+    said = snapserve("warm", "--replicas", 2, *OPTIONS, "--", *VLLM)
+    assert said.stderr.count("starts without a process image, because CRIU 4.2 or later is not installed") == 1
+    assert tokens(said.stdout.strip(), "tiny", PROMPT) == built.expected
+    processes = belongings(snapserve)[0]
+    (parent,) = [p for p in processes if "snapserve_vllm.parent" in p.cmdline() and os.getpgid(p.pid) == p.ppid()]
+    libraries = {area for area in maps.read(parent.pid) if "libtorch" in area.path}
+    for replica in snapserve.json("ps"):
+        assert replica["started"] == "forked" and list(replica["phases"]) == ["imports", "weights", "warm-up", "canary"]
+        top = psutil.Process(replica["pid"])
+        (core,) = [child for child in top.children() if "EngineCore" in child.cmdline()[0]]
+        for process in (top, core):
+            # A process that imported torch for itself would have it at other addresses.
+            assert process != parent and libraries and libraries <= set(maps.read(process.pid))
+
+
+@pytest.mark.parametrize("process_images", ["1", "0"], ids=["restored", "forked"])
+def test_when_the_agent_is_killed_its_replicas_go_too(snapserve, process_images):
+    snapserve.environment["SNAPSERVE_PROCESS_IMAGES"] = process_images
     with snapserve.start("warm", "--foreground", *OPTIONS, "--", *VLLM) as warm:
         assert status(warm.stdout.readline().strip(), "/ready") == 200
         processes, paths = belongings(snapserve)
         processes[0].kill()
         assert warm.wait() == 1 and "agent went away" in warm.stderr.read()
     wait_until(lambda: not alive(processes), 30)
-    assert [path.name for path in paths if path.exists()] == ["agent.sock"]
+    assert len(paths) > 1 and [path.name for path in paths if path.exists()] == ["agent.sock"]
     assert snapserve.json("warm", "--replicas", 0, *OPTIONS)["replicas"] == []
 
 
