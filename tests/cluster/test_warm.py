@@ -114,9 +114,8 @@ def test_a_node_that_joins_gets_the_image_from_its_peers_and_takes_over_as_a_lab
     clients, new = under_way(cluster, LOAD), cluster.hosts[3]
     cluster.ray.join(new, gpus=2, labels=GATEWAY)
     cluster.ray.join(cluster.hosts[4], labels=GATEWAY)
-    wait_until(
-        lambda: {image["kind"] for image in cluster.on(new).json("ls")} == {"source", "engine", "process", "files"}, 60
-    )
+    kinds = {"source", "engine", "process", "files"}
+    wait_until(lambda: {image["kind"] for image in cluster.on(new).json("ls")} == kinds, 60)
     # The head's gateway drains.
     assert finished(cluster, clients) == cluster.expected
     wait_until(lambda: not cluster.processes(cluster.ray.head, "snapserve.cluster.gateway"), 30)

@@ -63,9 +63,8 @@ def belongings(snapserve):
     """The processes of a store's replicas and agent, and the sockets and shared memory that they use."""
     (agent,) = [process for process in snapserve.processes() if "snapserve.fleet.daemon" in process.cmdline()]
     processes = [agent, *agent.children(recursive=True)]
-    paths = {
-        Path(found) for p in processes for found in re.findall(r'/[^" ]*/snapserve-\w{8}\b', " ".join(p.cmdline()))
-    }
+    commands = " ".join(word for process in processes for word in process.cmdline())
+    paths = set(map(Path, re.findall(r'/[^" ]*/snapserve-\w{8}\b', commands)))
     paths |= {Path(m.path) for p in processes for m in p.memory_maps() if re.match(r"/dev/shm/\w+$", m.path)}
     return processes, [*paths, *snapserve.home.glob("run/*/agent.sock")]
 
