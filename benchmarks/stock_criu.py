@@ -37,7 +37,8 @@ def dumped(
         scratch = shutil.copytree(folder / "scratch", make_scratch(), dirs_exist_ok=True)
         os.truncate(log, log_size)
         words = program.restore(images, folder / "restore.log", {})
-        with contextlib.closing(Sandbox(words, environment, scratch, {}, log, restores=first.main)) as copy:
+        cached = environment | {"XDG_RUNTIME_DIR": str(folder)}  # CRIU keeps what it knows of the kernel there.
+        with contextlib.closing(Sandbox(words, cached, scratch, {}, log, restores=first.main)) as copy:
             if not copy.wait_for_start():
                 raise RuntimeError(criu.first_error(folder / "restore.log", copy.status or 0))
             if on_gpu:
