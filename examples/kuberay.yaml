@@ -57,7 +57,13 @@ spec:
                 limits: { cpu: "16", memory: 128Gi, nvidia.com/gpu: "1" }
               securityContext:
                 capabilities:
-                  add: [IPC_LOCK] # Lifts the memlock limit, for RDMA. It reaches only a process that runs as root.
+                  # These reach only a process that runs as root. IPC_LOCK lifts the memlock limit, for RDMA.
+                  add: [IPC_LOCK]
+                  # For process images, which start a replica many times faster. They give the pod much power over
+                  # its node: see docs/process-images.md.
+                  # add: [IPC_LOCK, SYS_ADMIN, SYS_PTRACE, SYS_TIME]
+                # seccompProfile: { type: Unconfined }
+                # appArmorProfile: { type: Unconfined }
               lifecycle:
                 preStop:
                   exec:
