@@ -191,6 +191,7 @@ class Operator:
         wait_until(lambda: sorted(r["state"] for r in self.run("ps")) == ["serving", "serving", "standby"])
         self.warm(replicas=0, standbys=3)
         wait_until(lambda: [replica["state"] for replica in self.run("ps")] == ["standby"] * 3)
+        self.done.update(f"{replica['started']} engines measured" for replica in self.run("ps"))
         time.sleep(5)  # For idle connections to close.
         with client.connect_or_fail(self._home) as connection:
             agent = psutil.Process(channel.peer(connection.socket)[0])
