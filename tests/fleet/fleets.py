@@ -38,7 +38,7 @@ def default_tokens(model, home, prompt=engines.PROMPTS[0]):
 
 @contextlib.contextmanager
 def command_with_copy_of(store, home):
-    snapserve = Command(shutil.copytree(store, home))
+    snapserve = Command(shutil.copytree(store, home, ignore=shutil.ignore_patterns("*.log")))
     try:
         yield snapserve
     finally:

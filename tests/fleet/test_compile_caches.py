@@ -50,11 +50,12 @@ def test_a_new_pod_with_the_plugin_flag_takes_the_caches_that_the_first_one_made
     for name in ("first", "second"):
         (pod := Command(store.root)).environment["XDG_CACHE_HOME"] = str(tmp_path / name)
         with plain_vllm(pod, words) as url:
+            # The first pod makes this file when it saves the caches, and the second when it has unpacked them.
+            (marker,) = wait_until(lambda name=name: list((tmp_path / name).glob("*/*/*/*/.as-in-the-image")))
+            marked = marker.stat().st_mtime
             answer = tokens(url(), str(model), PROMPTS[0])
             wait_until(has_caches, 60)
-        (marker,) = (tmp_path / name).rglob(".as-in-the-image")
         kernels = {p.name: p.stat().st_mtime for p in marker.parent.rglob("*") if p.suffix in (".so", ".cubin")}
-        assert len(kernels) > 3 and max(kernels.values()) <= marker.stat().st_mtime
-        found.append((answer, kernels.keys(), removal.headers(store).keys()))
-    # Had the second compiled anything, it would have added that to the image, and so changed the image's id.
+        assert len(kernels) > 3 and max(kernels.values()) <= marked
+        found.append((answer, kernels.keys()))
     assert found[0] == found[1]

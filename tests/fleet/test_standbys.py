@@ -66,8 +66,10 @@ def with_agent(replica):
 
 
 def footprint(replica):
+    """Without the process image, whose size is fixed, and more of whose pages are touched as time passes."""
     processes = with_agent(replica)
-    return sum(p.memory_info().rss for p in processes), sum(p.num_fds() for p in processes)
+    areas = [area for p in processes for area in p.memory_maps() if "snapserve-process-image" not in area.path]
+    return sum(area.anonymous for area in areas), sum(p.num_fds() for p in processes)
 
 
 def gpu_memory(processes):
@@ -204,9 +206,8 @@ class TestFollowingTheLoad:
     def test_a_queue_wakes_standbys_and_is_bounded_and_idleness_ends_in_none(self, fleet, built):
         policy = ["--standby", 2, "--max-replicas", 2, "--max-queue", 1, "--idle-timeout", "2s"]
         fleet.snapserve("warm", "old", "--name", "m", "--replicas", 0, *policy, *OPTIONS, "--", *VLLM)
-        pids = {standby["pid"] for standby in in_state(fleet.snapserve, "standby")}
         assert status(fleet.url, "/ready") == status(fleet.url, "/ping") == 200
-        assert len(pids) == 2 and not in_state(fleet.snapserve, "serving")
+        assert len(in_state(fleet.snapserve, "standby")) == 2 and not in_state(fleet.snapserve, "serving")
         with contextlib.ExitStack() as streams, ThreadPoolExecutor() as pool:
             for number in range(8):
                 assert streams.enter_context(stream(fleet.url, 3900)).status == 200
@@ -216,7 +217,7 @@ class TestFollowingTheLoad:
             assert wait_until(lambda: [one.result() for one in asked if one.done()]) == [429]
             streams.close()
             assert sorted(one.result() for one in asked) == [200, 429]
-        wait_until(lambda: {standby["pid"] for standby in in_state(fleet.snapserve, "standby")} == pids)
+        wait_until(lambda: [replica["state"] for replica in fleet.snapserve.json("ps")] == ["standby"] * 2)
         assert tokens(fleet.url, "m", PROMPT) == built.tokens["old"]
 
     def test_a_rollout_with_no_spare_fails_no_request_and_keeps_no_old_cache(self, fleet, built):

@@ -3,7 +3,7 @@
 import struct
 
 from tests.migration import levers
-from tests.migration.levers import FOLDER, before, pulled
+from tests.migration.levers import before, folder, pulled
 
 STALE = struct.pack("<f", 1234.5) * 4
 """Stands for the KV of other users' requests."""
@@ -14,7 +14,7 @@ def on_schedule(scheduler, *_):
     """The lever `stale` fills the whole cache before the next request. Pull it while none runs."""
     if pulled("stale") and scheduler.reset_prefix_cache() and scheduler.requests:
         _is_to_be_filled.append(True)
-        (FOLDER / "stale").unlink()
+        (folder() / "stale").unlink()
 
 
 def on_step(worker, *_):
@@ -37,7 +37,7 @@ def __getattr__(name):
     def gather_and_keep(*arguments, **named):
         parcel = gather(*arguments, **named)
         if pulled("keep parcels"):
-            with (FOLDER / "parcels").open("ab") as kept:
+            with (folder() / "parcels").open("ab") as kept:
                 kept.write(parcel.data)
         return parcel
 

@@ -10,14 +10,20 @@ import sys
 import time
 from pathlib import Path
 
-FOLDER = Path(os.environ.get("SNAPSERVE_HOME", ""), "levers")
+from snapserve.errors import SnapserveError
+
 _taken = []
 CRASHING_LENGTH = 77
 """A request with this `max_tokens` crashes its engine in mid-answer."""
 
 
+def folder():
+    """Not a constant, because a restored engine may have been dumped under another store."""
+    return Path(os.environ["SNAPSERVE_HOME"], "levers")
+
+
 def pulled(lever):
-    return (FOLDER / lever).exists() or (FOLDER / f"{lever} {os.environ['SNAPSERVE_REPLICA']}").exists()
+    return (folder() / lever).exists() or (folder() / f"{lever} {os.environ['SNAPSERVE_REPLICA']}").exists()
 
 
 def before(owner, name, hook):
@@ -40,7 +46,7 @@ def on_schedule(scheduler, *_):
     if pulled("preempt"):
         while scheduler.running:
             scheduler._preempt_request(scheduler.running.pop(), time.monotonic())
-        (FOLDER / "preempt").unlink()
+        (folder() / "preempt").unlink()
     pool = scheduler.kv_cache_manager.block_pool
     if pulled("full"):
         _taken.extend(pool.get_new_blocks(pool.get_num_free_blocks()))
@@ -50,7 +56,7 @@ def on_schedule(scheduler, *_):
 
 
 def on_step(worker, scheduled, *_):
-    with (FOLDER / f"scheduled {os.environ['SNAPSERVE_REPLICA']}").open("a") as log:
+    with (folder() / f"scheduled {os.environ['SNAPSERVE_REPLICA']}").open("a") as log:
         print(*scheduled.num_scheduled_tokens.values(), file=log)
     if pulled("change weights"):
         next(p for name, p in worker.get_model().named_parameters() if name.endswith("model.norm.weight")).data[
@@ -76,8 +82,6 @@ def on_scatter(pages, parcel, blocks):
 def __getattr__(name):
     if name != "Levers":
         raise AttributeError(name)
-    if pulled("no start"):
-        raise RuntimeError("this engine cannot start")
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -93,16 +97,21 @@ def __getattr__(name):
 
 def gated(step, real):
     async def wait_then_do(migration):
-        if (gate := FOLDER / f"before {step.name}").exists():
-            (FOLDER / "waiting").touch()
+        if (gate := folder() / f"before {step.name}").exists():
+            (folder() / "waiting").touch()
             while gate.exists():
                 await asyncio.sleep(0.01)
         result = await real(migration)
-        if (FOLDER / f"lose the answer to {step.name}").exists():
+        if (folder() / f"lose the answer to {step.name}").exists():
             raise TimeoutError
         return result
 
     return wait_then_do
+
+
+def on_start(replica):
+    if (folder() / "no start").exists():
+        raise SnapserveError(f"{replica.id} cannot start.")
 
 
 if __name__ == "__main__":
@@ -110,5 +119,6 @@ if __name__ == "__main__":
 
     if os.environ.get("IMPATIENT_AGENT"):
         hangs.IDLE_SECONDS, replica._QUICK_RESTARTS, replica._LONGEST_DELAY = 4, 1, 1
+    before(replica.Replica, "_start_engine", on_start)
     migration.STEPS.update({step: gated(step, real) for step, real in migration.STEPS.items()})
     daemon.main(Path(sys.argv[1]))
