@@ -28,6 +28,7 @@ class ChangedWeights:
         self._ranks: Ranks | None = None
         self._digest, self._stale_at = b"", 0.0
         self._hashing: asyncio.Task[None] | None = None
+        self._hashes_begun = 0
         self.updates = 0
         """Counts the starts and ends of requests that may change weights."""
 
@@ -39,6 +40,7 @@ class ChangedWeights:
         """Of the changes, and empty if there are none. If it is stale, the next is begun."""
         if self._may_change and self._hashing is None and time.monotonic() > self._stale_at:
             self._hashing = asyncio.create_task(self._hash())
+            self._hashes_begun += 1
         return self._digest
 
     async def digest(self) -> bytes:
@@ -46,13 +48,21 @@ class ChangedWeights:
         await self.settle()
         return self._digest
 
+    async def fresh_digest(self) -> bytes:
+        """From a hashing that begins after this call. Callers that come together share one."""
+        earlier = self._hashes_begun
+        await self.settle()
+        if self._hashes_begun == earlier:
+            self.forget()
+        return await self.digest()
+
     async def settle(self) -> None:
         """Wait until nothing reads the weights."""
         if self._hashing:
             await asyncio.shield(self._hashing)
 
     def forget(self) -> None:
-        """For when the engine takes other weights."""
+        """Have the next call hash again."""
         self._stale_at = 0.0
 
     async def _hash(self) -> None:

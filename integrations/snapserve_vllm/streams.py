@@ -149,7 +149,9 @@ class Streams:
     async def _on_request(self, request: upstream_requests.Request, send: upstream_requests.Send) -> None:
         if (stream := _current.get()) is None:
             return await send()
-        stream.began_with = stream.began_with or (self._weights.updates, await self._weights.digest())
+        # A held stream began on another engine, and must not go on with weights that have just changed.
+        digest = self._weights.fresh_digest if stream.is_held else self._weights.digest
+        stream.began_with = stream.began_with or (self._weights.updates, await digest())
         if not self._engine.is_running(request.request_id):  # Its client has left meanwhile.
             return None
         name, began = self._engine.begin(request, stream.began_with[1], stream.on_abort)

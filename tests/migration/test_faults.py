@@ -201,7 +201,6 @@ def test_a_stream_is_resumed_neither_on_nor_from_weights_that_were_changed_in_pl
     changed, plain = serving(host, 2)
     host.pull(f"change weights {changed.id}")
     wait_until(lambda: len({tuple(tokens(host.url, "m", "a")) for _ in range(2)}) == 2)
-    time.sleep(1.5)  # Weights are hashed at most once a second.
     assert is_cut_by_a_kill(stream_on(plain), plain)
     serving(host, 2)
     assert is_cut_by_a_kill(stream_on(changed), changed)
