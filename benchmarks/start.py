@@ -223,6 +223,7 @@ def without_engine(run: Run) -> None:
         sandbox = server.parents()[:2]
         run.note("private host memory", _private_memory([*sandbox, server, *server.children(recursive=True)]))
         for _ in range(3):
+            scale(run.home, 0)  # A replica that dies twice in a row waits before it starts again.
             (replica,) = scale(run.home, 1).replicas
             run.note("killed", _gap_after_kill(url, replica.pid or 0))
 

@@ -29,6 +29,7 @@ def dumped(
     root, on_gpu = f"http://127.0.0.1:{port}", bool(gpus.usable_gpus())
     images.mkdir(parents=True)
     environment = variables.given({**os.environ, **caches, "VLLM_SERVER_DEV_MODE": "1"})
+    environment.pop("VLLM_WORKER_MULTIPROC_METHOD", None)  # It changes only the first start, which is not timed.
     command = [sys.executable, "-m", "snapserve_vllm.template", str(int(on_gpu)), "0", "serve", model, *arguments]
     command += ["--host=127.0.0.1", f"--port={port}", *["--enable-sleep-mode"] * on_gpu]
 

@@ -5,6 +5,7 @@ usage: python -m snapserve_vllm.template KINDS_OF_GPU WORKERS VLLM_ARGUMENT ...
 
 import ctypes
 import errno
+import os
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -53,7 +54,9 @@ def main(kinds_of_gpu: int, workers: int, arguments: list[str]) -> None:
     from snapserve_vllm import parent
 
     can_fork = parent.preload(kinds_of_gpu) is None
-    parent.run_engine(arguments, [1, workers] if can_fork else [])
+    # If vLLM forks by itself, a stand-in would stay unused, with the driver's files open and no hook to close them.
+    needs_stand_ins = can_fork and os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") != "fork"
+    parent.run_engine(arguments, [1, workers] if needs_stand_ins else [])
 
 
 if __name__ == "__main__":

@@ -128,7 +128,8 @@ class Stream:
         self.shadow: Attempt | None = None
         self.moves, self.has_ended = 0, False
         self._model, self._most_tokens = model, generation.max_completion_tokens or generation.max_tokens or math.inf
-        self._failed_at: dict[Place, float] = {}
+        self._failed_at: dict[tuple[Place, object], float] = {}
+        """By a place and its session, so that a replica that has started again counts as another."""
         self._limits: dict[str, int] | None = None
         self._withheld: list[Outgoing] | None = None
         self._advanced = asyncio.Event()
@@ -200,7 +201,7 @@ class Stream:
             self._suspects.suspect(self.question, time.monotonic() - attempt.taken_at)
 
     def _suits(self, place: Place) -> bool:
-        has_failed = time.monotonic() - self._failed_at.get(place, -math.inf) < _SHUN_SECONDS
+        has_failed = time.monotonic() - self._failed_at.get((place, place.session), -math.inf) < _SHUN_SECONDS
         return not has_failed and (self._model is None or self._model in place.models)
 
     async def _begin(self) -> bool:
@@ -231,7 +232,7 @@ class Stream:
             self._began_at = time.monotonic()
 
     def on_failure(self, attempt: Attempt) -> None:
-        self._failed_at[attempt.replica] = time.monotonic()
+        self._failed_at[attempt.replica, attempt.replica.session] = time.monotonic()
         if attempt is self.owner:
             self.lose_owner()
         elif attempt is self.shadow:
@@ -343,7 +344,7 @@ class Stream:
                     return True
             if shadow.blame:
                 started = time.monotonic()  # It has not waited for a replica, but behind other suspects.
-            self._failed_at[place] = time.monotonic()
+            self._failed_at[place, place.session] = time.monotonic()
             self.drop_shadow()
         if self._may_go_on():
             logger.warning("A stream cannot be resumed, because no replica of its weights came.")

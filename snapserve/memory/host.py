@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 
 from snapserve.memory import windows
 from snapserve.memory.device import CHECKSUM, Digests, Extents, Numbers, Progress, no_progress
-from snapserve.memory.pages import Mapping, round_up, view
+from snapserve.memory.pages import HUGE_PAGE, Mapping, round_up, view
 from snapserve.memory.threads import core_count, share_out
 from snapserve.units import MIB
 
 _WINDOW = 4 * MIB
+_COLLAPSED_AT_ONCE = 32 * MIB
 _FEWEST_READERS = 8  # A disk needs several requests in flight, however few cores there are.
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
@@ -33,6 +35,21 @@ class HostArena:
     @property
     def address(self) -> int:
         return self._mapping.address
+
+    def take_huge_pages(self, starts: Numbers, sizes: Numbers) -> None:
+        """Call it before these ranges are filled. Threads that take small pages of one file wait for each other."""
+        ends = (starts + sizes).tolist()
+        firsts = (starts - starts % HUGE_PAGE).tolist()
+        touched = sorted({at for first, end in zip(firsts, ends, strict=True) for at in range(first, end, HUGE_PAGE)})
+        batches = [list(batch) for _, batch in itertools.groupby(touched, lambda at: at // _COLLAPSED_AT_ONCE)]
+
+        def work(numbers: Iterator[int]) -> None:
+            for batch in (batches[number] for number in numbers):
+                for at in batch:
+                    os.pwrite(self._descriptor, b"\0", at)  # The kernel does not collapse a hole.
+                self._mapping.collapse(batch[0], batch[-1] + HUGE_PAGE - batch[0])
+
+        share_out(len(batches), core_count(), work)
 
     def share(self) -> int:
         if not self._sealed:

@@ -1,7 +1,7 @@
 """Which parts of a process's anonymous memory may become a private mapping of a file.
 
 After MADV_DONTNEED such a mapping reads the file again, where anonymous memory reads zeros. So only the memory of
-allocators that never count on those zeros is mapped: glibc's heaps and Python's pools. No I/O.
+allocators that never count on those zeros is mapped: glibc's heaps and large blocks, and Python's pools. No I/O.
 """
 
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from snapserve.units import KIB, MIB
 
 Range = tuple[int, int]
 _THREAD_HEAP = 64 * MIB  # glibc aligns each thread's heap to this, and starts it with a `heap_info`.
+_IS_MMAPPED = 2  # The flag in the size of a block that glibc has given a mapping of its own.
 _POOL = 16 * KIB  # Python aligns each pool to this, and starts it with a `pool_header`.
 _SIZE_CLASSES, _SIZE_STEP = 32, 16
 
@@ -45,6 +46,19 @@ def thread_heaps(pages: Pages, start: int, end: int) -> list[Range]:
         follows_a_header = 0 < arena % _THREAD_HEAP <= 64
         if follows_a_header and 0 < used <= writable <= _THREAD_HEAP and not (used | writable) % PAGE:
             found.append((address, min(address + writable, end)))
+    return found
+
+
+def large_blocks(pages: Pages, start: int, end: int) -> list[Range]:
+    """Those that `malloc` has mapped one by one. Each starts with a zero and its size."""
+    span = pages.span(start, end)
+    zeros, sizes = np.ascontiguousarray(pages.data[span, :16]).view("<i8").T
+    is_header = (zeros == 0) & (sizes > PAGE) & (sizes % PAGE == _IS_MMAPPED)
+    found: list[Range] = []
+    for address, size in zip(pages.addresses[span][is_header].tolist(), sizes[is_header].tolist(), strict=True):
+        is_inside_the_last = bool(found) and address < found[-1][1]
+        if not is_inside_the_last and address + size - _IS_MMAPPED <= end:
+            found.append((address, address + size - _IS_MMAPPED))
     return found
 
 

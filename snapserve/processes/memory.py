@@ -17,13 +17,14 @@ from snapserve.processes import allocators, criu_files
 from snapserve.processes.allocators import Pages, Range
 from snapserve.snapshot.manifest import CHUNK
 from snapserve.snapshot.writer import Read
-from snapserve.units import KIB
+from snapserve.units import KIB, MIB
 
 _REGULAR, _HEAP, _FILE_PRIVATE, _ANONYMOUS_PRIVATE = 1, 1 << 5, 1 << 6, 1 << 9
 _GROWS_DOWN = 0x100
 _HARMLESS_ADVICE = 1 << mmap.MADV_HUGEPAGE | 1 << mmap.MADV_NOHUGEPAGE
 _SMALLEST_MAPPING = 128 * KIB
 _LONGEST_STORED_GAP = 32 * KIB  # Longer runs of zero pages are left out. Shorter ones would make many small chunks.
+_LONGEST_MAPPED_GAP = MIB  # Longer ones stay anonymous, because reading a hole of the file takes time and memory.
 _PAGES_AT_ONCE = 4096
 
 
@@ -53,11 +54,11 @@ class MemoryFile:
     size: int = 0
     runs: list[Run] = field(default_factory=list)
 
-    def add(self, pages: Pages, has_data: NDArray[np.bool_], start: int, end: int) -> int:
+    def add(self, dumped: "_DumpedPages", start: int, end: int) -> int:
         """Returns the range's offset."""
-        offset, span = self.size, pages.span(start, end)
-        for first, last in allocators.runs(pages.addresses[span][has_data[span]], PAGE + _LONGEST_STORED_GAP):
-            self.runs.append(Run(offset + first - start, last + PAGE - first, pages, first))
+        offset = self.size
+        for run_start, run_end in dumped.with_data(start, end, _LONGEST_STORED_GAP):
+            self.runs.append(Run(offset + run_start - start, run_end - run_start, dumped.pages, run_start))
         self.size += end - start
         return offset
 
@@ -74,13 +75,13 @@ def map_from_file(
         areas = []
         for area in described.areas:
             is_anonymous = area.status & ~_HEAP == _REGULAR | _ANONYMOUS_PRIVATE
-            ranges = _to_map(area, dumped.pages, also.get(pid, []), maps_main_heap) if is_anonymous else []
+            ranges = _to_map(area, dumped, also.get(pid, []), maps_main_heap) if is_anonymous else []
             if is_anonymous:
                 dumped.drop_zeros(area.start, area.end)
             for start, end in sorted([*ranges, *allocators.without([(area.start, area.end)], ranges)]):
                 areas.append(piece := _piece(area, start, end))
                 if (start, end) in ranges:
-                    _point_at_file(piece, file_id, memory.add(dumped.pages, dumped.has_data, start, end))
+                    _point_at_file(piece, file_id, memory.add(dumped, start, end))
                     dumped.drop(start, end)
         del described.areas[:]
         described.areas.extend(areas)
@@ -89,17 +90,18 @@ def map_from_file(
     return memory
 
 
-def _to_map(area: Any, pages: Pages, also: list[Range], maps_main_heap: bool) -> list[Range]:
+def _to_map(area: Any, dumped: "_DumpedPages", also: list[Range], maps_main_heap: bool) -> list[Range]:
     is_plain = area.protection == mmap.PROT_READ | mmap.PROT_WRITE and not area.advice & ~_HARMLESS_ADVICE
     if not is_plain or area.flags & _GROWS_DOWN:
         return []
     if area.status & _HEAP:
         return [(area.start, area.end)] if maps_main_heap else []
     ranges = [(max(start, area.start), min(end, area.end)) for start, end in also if start < area.end]
-    ranges += allocators.thread_heaps(pages, area.start, area.end)
-    ranges += allocators.python_pools(pages, area.start, area.end)
+    for find in (allocators.thread_heaps, allocators.large_blocks, allocators.python_pools):
+        ranges += find(dumped.pages, area.start, area.end)
     whole = allocators.merged([(start, end) for start, end in ranges if start < end])
-    return [(start, end) for start, end in whole if end - start >= _SMALLEST_MAPPING]
+    filled = [part for start, end in whole for part in dumped.with_data(start, end, _LONGEST_MAPPED_GAP)]
+    return [(start, end) for start, end in filled if end - start >= _SMALLEST_MAPPING]
 
 
 def _piece(area: Any, start: int, end: int) -> Any:
@@ -127,15 +129,21 @@ class _DumpedPages:
         addresses = np.repeat(firsts, counts) + np.arange(counts.sum()) * PAGE
         self._flags = np.repeat([run.flags for run in runs], counts)
         self.pages = Pages(addresses, np.memmap(self._file, np.uint8, "r").view(np.ndarray).reshape(-1, PAGE))
-        self.has_data = _has_data(self.pages.data)
+        self._has_data = _has_data(self.pages.data)
         self._is_copied = np.ones(len(addresses), bool)
+
+    def with_data(self, start: int, end: int, longest_gap: int) -> list[Range]:
+        """What is left of a range without its longer runs of zero pages, and those at its ends."""
+        span = self.pages.span(start, end)
+        stretches = allocators.runs(self.pages.addresses[span][self._has_data[span]], PAGE + longest_gap)
+        return [(first, last + PAGE) for first, last in stretches]
 
     def drop(self, start: int, end: int) -> None:
         self._is_copied[self.pages.span(start, end)] = False
 
     def drop_zeros(self, start: int, end: int) -> None:
         span = self.pages.span(start, end)
-        self._is_copied[span] &= self.has_data[span]
+        self._is_copied[span] &= self._has_data[span]
 
     def write_the_rest(self) -> None:
         rows = np.flatnonzero(self._is_copied)

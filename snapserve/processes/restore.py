@@ -128,6 +128,7 @@ def _load_memory(image: Image, described: Description) -> int:
     if len(offsets) != len(part.blobs) or ((offsets < 0) | (offsets + part.blobs > described.memory_size)).any():
         raise DamagedError(f"The memory of image {image.id[:12]} does not fit its description. Remove it.")
     with contextlib.closing(HostArena(described.memory_size + _ROOM_TO_GROW, "snapserve-process-image")) as arena:
+        arena.take_huge_pages(offsets, np.array(part.blobs, np.int64))
         image.load(part, HOST, arena.address + offsets)
         return arena.share()
 

@@ -138,8 +138,9 @@ def test_killing_the_coordinator_fails_no_stream_and_a_node_that_ray_drains_hand
     coordinator.kill()
     cluster.drain_through_ray(cluster.hosts[1], 30)
     wait_until(lambda: [replica["node"] for replica in cluster.ps()] == ["host2"], 30)
-    wait_until(lambda: cluster.serving["running"] == len(LOAD), 10)
     assert finished(cluster, clients) == cluster.expected and not cluster.prefills()
+    steps = (cluster.levers / f"scheduled {cluster.serving['id']}").read_text().splitlines()
+    assert max(len(step.split()) for step in steps) == sum(body.get("n", 1) for _, body in LOAD)
 
 
 def test_no_key_or_token_crosses_ray_in_the_clear_also_after_a_keeper_and_the_coordinator_are_lost(cluster):

@@ -60,9 +60,11 @@ def answers(url, picture):
     content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": "t5"}]
     bodies = [
         ("/v1/completions", {"prompt": PRIVATE, "logprobs": 3}),
-        ("/v1/completions", {"prompt": "t5", "logprobs": 3, "structured_outputs": {"regex": "(t1[0-9])+"}}),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": content}], "logprobs": True}),
     ]
+    # On a GPU, plain vLLM fails this model's structured output.
+    structured = {} if HAS_GPU else {"structured_outputs": {"regex": "(t1[0-9])+"}}
+    bodies.append(("/v1/completions", {"prompt": "t5", "logprobs": 3} | structured))
     return [ask(url, route, common | body, KEY)["choices"] for route, body in bodies]
 
 

@@ -28,6 +28,10 @@ objects = [str(number) for number in range(1_000_000)]
 heap, thread_heap = filled(500), []
 (thread := threading.Thread(target=lambda: thread_heap.extend(filled(500)))).start()
 thread.join()
+large = filled(2, 40 * MIB)
+sparse = libc.calloc(1, 300 * MIB)
+ctypes.memset(sparse, 1, MIB)
+ctypes.memset(sparse + 299 * MIB, 1, MIB)
 own = mmap.mmap(-1, 8 * MIB, mmap.MAP_PRIVATE)
 own.write(b"\1" * len(own))
 zeros = mmap.mmap(-1, 200 * MIB, mmap.MAP_PRIVATE)
@@ -69,11 +73,16 @@ def clock():
 
 
 def discard_and_grow():
-    """Whether each of these reads as zeros."""
+    """Whether each of these reads as zeros, or keeps its bytes."""
     own.madvise(mmap.MADV_DONTNEED, 0, MIB)
     own.madvise(mmap.MADV_FREE, 2 * MIB, MIB)
     own.resize(16 * MIB)
     results = [not any(own[:MIB]), not any(own[8 * MIB :])]
+    for block, size in ((large[0], 40 * MIB), (large[1], 40 * MIB), (sparse, 300 * MIB)):
+        before = ctypes.string_at(block, size)
+        grown = libc.realloc(block, size + 50 * MIB)
+        ctypes.memset(grown + size, 2, 50 * MIB)
+        results.append(ctypes.string_at(grown, size) == before)
 
     def reuse(blocks):
         for block in blocks:

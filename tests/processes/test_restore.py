@@ -101,15 +101,15 @@ def test_most_memory_is_mapped_from_one_file_and_zero_pages_take_no_room(dumped)
     with copies(dumped, 2) as started:
         pids = [sandbox.host_ids()[sandbox.main] for sandbox in started]
         mapped = [[area for area in maps.read(pid) if "snapserve-process-image" in area.path] for pid in pids]
-        assert mapped[0] == mapped[1] and sum(area.end - area.start for area in mapped[0]) > 120 * MIB
+        assert mapped[0] == mapped[1] and 200 * MIB < sum(area.end - area.start for area in mapped[0]) < 300 * MIB
         assert sum(area.anonymous for area in psutil.Process(pids[0]).memory_maps()) < 30 * MIB
-    # Each of the two processes has 140 MB of data, and 300 MB of zeros.
-    assert pack_bytes(dumped.store) < 300 * MIB
+    # Each of the two processes has 220 MB of data, and 600 MB of zeros.
+    assert pack_bytes(dumped.store) < 460 * MIB
 
 
 def test_memory_that_is_discarded_or_grown_behaves_as_anonymous_memory(dumped):
     with copies(dumped) as (copy,):
-        assert call(copy, "discard_and_grow") == [True] * 4
+        assert call(copy, "discard_and_grow") == [True] * 7
 
 
 @pytest.mark.parametrize("seconds", [1, 10**7], ids=["a host that has just booted", "one that has been up for months"])
