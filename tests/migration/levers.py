@@ -31,6 +31,12 @@ def before(owner, name, hook):
     setattr(owner, name, lambda *arguments, **named: (hook(*arguments), real(*arguments, **named))[1])
 
 
+def is_ending(request):
+    """The tests' grammars end their answers after about 150 tokens."""
+    length = min(request.max_tokens, 150) if request.use_structured_output else request.max_tokens
+    return length > 100 and length - request.num_output_tokens < 60
+
+
 def on_schedule(scheduler, *_):
     for request in scheduler.running:
         if request.max_tokens == CRASHING_LENGTH and request.num_output_tokens > 20:
@@ -41,8 +47,7 @@ def on_schedule(scheduler, *_):
         pass
     if pulled("slow"):
         # Slower still near a long answer's end, so that on a busy machine it does not end before its test acts.
-        is_ending = any(r.max_tokens > 100 and r.max_tokens - r.num_output_tokens < 60 for r in scheduler.running)
-        time.sleep(0.3 if is_ending else 0.04)
+        time.sleep(0.3 if any(map(is_ending, scheduler.running)) else 0.04)
     if pulled("preempt"):
         while scheduler.running:
             scheduler._preempt_request(scheduler.running.pop(), time.monotonic())
