@@ -406,8 +406,9 @@ def test_plain_vllm_serve_restores_what_snapshot_built(snapserve, built):
         with contextlib.suppress(OSError):
             return status(url, "/health") == 200
 
+    environment = snapserve.environment | {"TORCHDYNAMO_DISABLE": "1"}  # Or a CPU's sampler compiles for a minute.
     with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(command, env=snapserve.environment, stdout=log, stderr=log) as server:
+        with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server:
             try:
                 wait_until(is_up)
                 assert tokens(url, str(built.model), PROMPT) == built.expected

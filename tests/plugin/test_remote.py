@@ -42,6 +42,10 @@ def empty_host(holder, s3, tmp_path):
     command("stop")
 
 
+def kinds_in(bucket):
+    return [member.manifest.header.kind for member in Bucket(bucket).find(MODEL, with_engines=True).members]
+
+
 @pytest.mark.parametrize(
     ("length", "is_bucket"),
     [(4096, False), (4096, True), (512, True)],
@@ -78,7 +82,7 @@ def test_plain_vllm_serve_fetches(holder, empty_host, length, is_bucket, url):
             said = log.read()
             assert server.poll() is None, said[-5000:]
             assert tokens(url, MODEL, PROMPTS[0]) == holder[1]
-            wait_until(lambda: length == 4096 or len(Bucket(bucket).find(MODEL, with_engines=True).images) == 3, 60)
+            wait_until(lambda: length == 4096 or kinds_in(bucket).count("engine") == 2, 60)
         finally:
             server.terminate()
     kinds = {image["kind"] for image in empty_host.json("ls")}
