@@ -1,6 +1,7 @@
 """torch.compile's work travels in the engine image."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,41 +22,49 @@ def compiled(store):
     return {p.name: p.stat().st_mtime for p in store.glob("views/*.caches/**/*") if p.suffix in (".so", ".cubin")}
 
 
-def test_a_host_that_has_only_the_engine_image_compiles_nothing(tmp_path):
-    model, builder = write_llama(tmp_path / "tiny"), Command(tmp_path / "built")
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A store that has its caches only in the engine image."""
+    folder = tmp_path_factory.mktemp("compiled")
+    model, builder = write_llama(folder / "tiny"), Command(folder / "store")
     builder.environment |= FORKED
     builder("snapshot", model, "--engine", "--", *COMPILED)
-    built = compiled(builder.home)
-    for name in ("views", "memos"):
-        shutil.rmtree(builder.home / name)
-    with command_with_copy_of(builder.home, tmp_path / "elsewhere") as snapserve:
+    kernels = compiled(builder.home)
+    shutil.rmtree(builder.home / "views")
+    return SimpleNamespace(model=model, store=builder.home, kernels=kernels)
+
+
+def test_a_host_that_has_only_the_engine_image_compiles_nothing(built, tmp_path):
+    with command_with_copy_of(built.store, tmp_path / "elsewhere") as snapserve:
+        shutil.rmtree(snapserve.home / "memos")
         snapserve("warm", "tiny", "--replicas", 0, *OPTIONS, "--", *COMPILED)
         unpacked = compiled(snapserve.home)
-        assert unpacked.keys() == built.keys() and len(built) > 3
+        assert unpacked.keys() == built.kernels.keys() and len(unpacked) > 3
         report = snapserve.json("scale", 1)
         assert list(report["replicas"][0]["building"]) == ["process image"]
         assert compiled(snapserve.home) == unpacked
-        assert tokens(report["url"], "tiny", PROMPTS[0]) == default_tokens(model, tmp_path)
+        assert tokens(report["url"], "tiny", PROMPTS[0]) == default_tokens(built.model, tmp_path)
 
 
-def test_a_new_pod_with_the_plugin_flag_takes_the_caches_that_the_first_one_made(tmp_path):
-    model, store = write_llama(tmp_path / "tiny"), Store(tmp_path / "store")
-    words = [str(model), "--load-format=snapserve", *CPU, *COMPILED]
+def test_pods_with_the_plugin_flag_take_the_images_caches_and_add_their_own(built, tmp_path):
+    store = Store(shutil.copytree(built.store, tmp_path / "store"))
+    words = [str(built.model), "--load-format=snapserve", *CPU, *COMPILED]
 
-    def has_caches():
-        headers = removal.headers(store).values()
-        return any(file.path.endswith((".so", ".cubin")) for header in headers for file in header.files)
+    def has_a_pods_caches():
+        return any(file.path.startswith("plugin/") for each in removal.headers(store).values() for file in each.files)
 
-    found = []
-    for name in ("first", "second"):
-        (pod := Command(store.root)).environment["XDG_CACHE_HOME"] = str(tmp_path / name)
+    def run_pod(cache):
+        """Its answer, and the kernels that it took from the image and that it compiled."""
+        (pod := Command(store.root)).environment["XDG_CACHE_HOME"] = str(cache)
         with plain_vllm(pod, words) as url:
-            # The first pod makes this file when it saves the caches, and the second when it has unpacked them.
-            (marker,) = wait_until(lambda name=name: list((tmp_path / name).glob("*/*/*/*/.as-in-the-image")))
-            marked = marker.stat().st_mtime
-            answer = tokens(url(), str(model), PROMPTS[0])
-            wait_until(has_caches, 60)
-        kernels = {p.name: p.stat().st_mtime for p in marker.parent.rglob("*") if p.suffix in (".so", ".cubin")}
-        assert len(kernels) > 3 and max(kernels.values()) <= marked
-        found.append((answer, kernels.keys()))
-    assert found[0] == found[1]
+            (marker,) = wait_until(lambda: list(cache.glob("*/*/*/*/.as-in-the-image")))
+            unpacked_at = marker.stat().st_mtime
+            answer = tokens(url(), str(built.model), PROMPTS[0])
+            wait_until(has_a_pods_caches, 60)
+        kernels = [path for path in marker.parent.rglob("*") if path.suffix in (".so", ".cubin")]
+        new = {path.name for path in kernels if path.stat().st_mtime > unpacked_at}
+        return answer, {path.name for path in kernels} - new, new
+
+    answer, taken, new = run_pod(tmp_path / "first")
+    assert taken >= built.kernels.keys()
+    assert run_pod(tmp_path / "second") == (answer, taken | new, set())
