@@ -200,6 +200,9 @@ class Stream:
         elif not has_vanished or self._deaths >= LOSSES_UNTIL_SUSPECT:
             self._suspects.suspect(self.question, time.monotonic() - attempt.taken_at)
 
+    def _shun(self, place: Place) -> None:
+        self._failed_at[place, place.session] = time.monotonic()
+
     def _suits(self, place: Place) -> bool:
         has_failed = time.monotonic() - self._failed_at.get((place, place.session), -math.inf) < _SHUN_SECONDS
         return not has_failed and (self._model is None or self._model in place.models)
@@ -232,7 +235,7 @@ class Stream:
             self._began_at = time.monotonic()
 
     def on_failure(self, attempt: Attempt) -> None:
-        self._failed_at[attempt.replica, attempt.replica.session] = time.monotonic()
+        self._shun(attempt.replica)
         if attempt is self.owner:
             self.lose_owner()
         elif attempt is self.shadow:
@@ -344,7 +347,7 @@ class Stream:
                     return True
             if shadow.blame:
                 started = time.monotonic()  # It has not waited for a replica, but behind other suspects.
-            self._failed_at[place, place.session] = time.monotonic()
+            self._shun(place)
             self.drop_shadow()
         if self._may_go_on():
             logger.warning("A stream cannot be resumed, because no replica of its weights came.")

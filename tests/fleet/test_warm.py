@@ -8,9 +8,6 @@ import re
 import shutil
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,7 +25,7 @@ from snapserve.snapshot.store import Store
 from tests.checkpoints import flip_byte, llama_tensors, place_of, write_llama
 from tests.command import Command, ask, metrics, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
-from tests.fleet.fleets import FORKED, OPTIONS, VLLM, command_with_copy_of, default_tokens
+from tests.fleet.fleets import CPU, FORKED, OPTIONS, VLLM, command_with_copy_of, default_tokens, plain_vllm
 from tests.hub_models import MINILM
 from tests.images import engine_names, swap_tensors
 from tests.plugin import engines
@@ -392,27 +389,8 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(snapserve):
     wait_until(lambda: not snapserve.processes(), 30)
 
 
-def test_plain_vllm_serve_restores_what_snapshot_built(snapserve, built):
-    cpu = ["--dtype", "float32", "--enforce-eager", "--block-size", "32", "--kv-cache-memory-bytes", "64M"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    words = [built.model, "--load-format", "snapserve", "--host", "127.0.0.1", "--port", port, *VLLM]
-    words += [] if HAS_GPU else cpu
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *map(str, words)]
-    url = f"http://127.0.0.1:{port}/v1"
-
-    def is_up():
-        assert server.poll() is None
-        with contextlib.suppress(OSError):
-            return status(url, "/health") == 200
-
-    environment = snapserve.environment | {"TORCHDYNAMO_DISABLE": "1"}  # Or a CPU's sampler compiles for a minute.
-    with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server:
-            try:
-                wait_until(is_up)
-                assert tokens(url, str(built.model), PROMPT) == built.expected
-            finally:
-                server.terminate()
-        log.seek(0)
-        assert "snapserve: Restored and verified rank0" in log.read()
+def test_plain_vllm_serve_restores_what_snapshot_built(snapserve, built, capfd):
+    snapserve.environment["TORCHDYNAMO_DISABLE"] = "1"  # Or a CPU's sampler compiles for a minute.
+    with plain_vllm(snapserve, [str(built.model), "--load-format", "snapserve", *VLLM, *CPU]) as url:
+        assert tokens(url(), str(built.model), PROMPT) == built.expected
+    assert "snapserve: Restored and verified rank0" in "".join(capfd.readouterr())
