@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import threading
+from collections.abc import Sequence
 
 from snapserve.memory.pages import HUGE_PAGE, PAGE, Mapping, is_on_tmpfs, view
 
@@ -18,11 +19,13 @@ class DataFile:
         self._buffered, self._warns = descriptor, warns
         self._direct: int | None = None
         self._use_direct = False
-        if is_on_tmpfs(descriptor):
+        self._size = os.fstat(descriptor).st_size
+        self._is_on_tmpfs = is_on_tmpfs(descriptor)
+        if self._is_on_tmpfs:
             return
         try:
             # The mapping is only asked what is cached. It is never read, so a truncated file raises no SIGBUS.
-            self._pages = Mapping(os.fstat(descriptor).st_size, descriptor, shared=True, writable=False)
+            self._pages = Mapping(self._size, descriptor, shared=True, writable=False)
             self._direct = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
             self._use_direct = True
         except OSError as error:
@@ -46,6 +49,12 @@ class DataFile:
                     raise
                 self._go_without()
         return done + _read(self._buffered, offset + done, address + done, size - done)
+
+    def is_in_memory(self, offset: int, size: int) -> bool:
+        """Whether a range is known to be there, and readable without the disk."""
+        if offset + size > self._size:
+            return False
+        return self._is_on_tmpfs or (self._use_direct and not self._wants_direct(offset, size))
 
     def _wants_direct(self, offset: int, size: int) -> bool:
         return self._use_direct and not self._pages.is_resident(offset + size // 2)
@@ -74,29 +83,43 @@ def reads_directly(descriptor: int) -> bool:
     return False
 
 
+def collapse_holes(descriptor: int, pages: Mapping, starts: Sequence[int]) -> None:
+    """Give a file in memory a huge page at each of these ascending offsets, where nothing is written yet."""
+    for start in starts:
+        os.pwrite(descriptor, b"\0", start)  # The kernel does not collapse a hole.
+    # In one call, because each call interrupts every core.
+    pages.collapse(starts[0], starts[-1] + HUGE_PAGE - starts[0])
+
+
 class HugePages:
     """On tmpfs, puts a new file on huge pages, which are much faster to write and to read. Elsewhere, does nothing."""
 
     def __init__(self, descriptor: int, largest: int) -> None:
         self._descriptor = descriptor
         self._pages = Mapping(largest, descriptor, shared=True, writable=False) if is_on_tmpfs(descriptor) else None
-        self._lock, self._size = threading.Lock(), os.fstat(descriptor).st_size
-        self._turns: dict[int, threading.Lock] = {}
-        self._ready: set[int] = set()
+        self._lock = threading.Lock()
+        self._size = os.fstat(descriptor).st_size
+        self._prepared: dict[int, threading.Event] = {}
 
     def prepare(self, offset: int, size: int) -> None:
         """Call this before every write, from any thread. It may lengthen the file."""
-        for start in range(offset - offset % HUGE_PAGE, offset + size, HUGE_PAGE) if self._pages else ():
+        if not (pages := self._pages):
+            return
+        starts = range(offset - offset % HUGE_PAGE, offset + size, HUGE_PAGE)
+        done = threading.Event()
+        try:
             with self._lock:
-                turn = self._turns.setdefault(start, threading.Lock())
-                if start >= self._size:
-                    self._size = start + HUGE_PAGE
+                new = [start for start in starts if start not in self._prepared]
+                self._prepared.update(dict.fromkeys(new, done))
+                if new and new[-1] >= self._size:
+                    self._size = new[-1] + HUGE_PAGE
                     os.ftruncate(self._descriptor, self._size)
-            with turn:
-                if start not in self._ready and self._pages:
-                    self._ready.add(start)
-                    os.pwrite(self._descriptor, b"\0", start)  # The kernel does not collapse a hole.
-                    self._pages.collapse(start, HUGE_PAGE)
+            if new:
+                collapse_holes(self._descriptor, pages, new)
+        finally:
+            done.set()
+        for start in starts:
+            self._prepared[start].wait()
 
     def close(self) -> None:
         if self._pages:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from snapserve.memory import windows
 from snapserve.memory.device import CHECKSUM, Digests, Extents, Numbers, Progress, no_progress
+from snapserve.memory.files import collapse_holes
 from snapserve.memory.pages import HUGE_PAGE, Mapping, round_up, view
 from snapserve.memory.threads import core_count, share_out
 from snapserve.units import MIB
@@ -29,12 +30,12 @@ class HostArena:
         self._descriptor = os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         self._size = round_up(max(size, 1))
         os.ftruncate(self._descriptor, self._size)
-        self._mapping = Mapping(self._size, self._descriptor, shared=True)
+        self.mapping = Mapping(self._size, self._descriptor, shared=True)
         self._sealed = False
 
     @property
     def address(self) -> int:
-        return self._mapping.address
+        return self.mapping.address
 
     def take_huge_pages(self, starts: Numbers, sizes: Numbers) -> None:
         """Call it before these ranges are filled. Threads that take small pages of one file wait for each other."""
@@ -44,24 +45,26 @@ class HostArena:
         batches = [list(batch) for _, batch in itertools.groupby(touched, lambda at: at // _COLLAPSED_AT_ONCE)]
 
         def work(numbers: Iterator[int]) -> None:
-            for batch in (batches[number] for number in numbers):
-                for at in batch:
-                    os.pwrite(self._descriptor, b"\0", at)  # The kernel does not collapse a hole.
-                self._mapping.collapse(batch[0], batch[-1] + HUGE_PAGE - batch[0])
+            for number in numbers:
+                collapse_holes(self._descriptor, self.mapping, batches[number])
 
         share_out(len(batches), core_count(), work)
 
     def share(self) -> int:
         if not self._sealed:
             # The kernel seals a file only once no mapping can write to it.
-            self._mapping.close()
+            self.mapping.close()
             fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, _SEALS)
-            self._mapping = Mapping(self._size, self._descriptor, writable=False)
+            self.mapping = Mapping(self._size, self._descriptor, writable=False)
             self._sealed = True
         return os.dup(self._descriptor)
 
+    def open_for_reading(self) -> int:
+        """Return a new descriptor, which the caller closes. Unlike `share`, this leaves the mapping as it is."""
+        return os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
+
     def close(self) -> None:
-        self._mapping.close()
+        self.mapping.close()
         os.close(self._descriptor)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snapserve.errors import DamagedError, InputError, NotFoundError
+from snapserve.memory.device import Digests
 from snapserve.multicast.messages import Entry
 from snapserve.rpc.peer_connection import PeerConnection
 from snapserve.snapshot import engine, hub, manifest, process_images
@@ -86,7 +87,7 @@ class ChunkTable:
     """
 
     def __init__(self, manifests: list[Manifest]) -> None:
-        self._manifests = manifests
+        self.manifests = manifests
         processes = [each for each in manifests if each.header.kind == manifest.PROCESS]
         weights = [each for each in manifests[::-1] if each.header.kind != manifest.PROCESS]
         sections = [each.chunks(None) for each in manifests]
@@ -123,8 +124,13 @@ class ChunkTable:
         nearest = self._number.take(places, mode="clip").tolist()
         return [chunk if self.digest(chunk) == digest else None for chunk, digest in zip(nearest, digests, strict=True)]
 
+    def numbers_of(self, names: Digests) -> list[int]:
+        """The numbers of chunks that are known to be in the table."""
+        numbers: list[int] = self._number[self._sorted.searchsorted(names)].tolist()
+        return numbers
+
     def owners(self, chunk: int) -> str:
-        for each in self._manifests:
+        for each in self.manifests:
             for part in (*each.header.parts, None):
                 chunks = each.chunks(part)
                 if blobs := set(chunks.blob[chunks.rows["name"] == self.rows["name"][chunk]].tolist()):

@@ -11,9 +11,11 @@ import numpy as np
 import xxhash
 from blake3 import blake3
 
+from snapserve.memory.device import Digests, Numbers
 from snapserve.memory.files import DataFile, HugePages
 from snapserve.memory.pages import Mapping, view
 from snapserve.multicast.bundle import ChunkTable
+from snapserve.rpc.peer_connection import FileRange
 from snapserve.snapshot import leases
 from snapserve.snapshot.manifest import CHUNK
 from snapserve.snapshot.packs import ChunkIndex, list_packs
@@ -62,6 +64,14 @@ class ChunkCache:
                 descriptors[number] = self.closing.enter_context(file).fileno()
                 self._files[file.fileno()] = self.closing.enter_context(contextlib.closing(DataFile(file.fileno())))
         self._descriptor = descriptors[pack]
+        self._pinned: dict[int, Location] = {}
+        self._sent_from_files: set[int] = set()
+
+    def add_pinned_copy(self, descriptor: int, names: Digests, offsets: Numbers) -> None:
+        """Read these chunks from a file in memory, and not from the store. The cache closes the descriptor."""
+        self.closing.callback(os.close, descriptor)
+        for chunk, offset in zip(self.table.numbers_of(names), offsets.tolist(), strict=True):
+            self._pinned[chunk] = descriptor, offset
 
     def on_disk(self) -> np.ndarray:
         """For each chunk, whether the store lists it. It may still be damaged."""
@@ -126,17 +136,48 @@ class ChunkCache:
         return self._read_into_slots(stored, seconds) if stored else []
 
     def _read_into_slots(self, chunks: list[int], seconds: float) -> list[int]:
-        """Read chunks from the disk, as far as the first that is damaged."""
+        """Read stored chunks, as far as the first that is damaged."""
         slots = self.borrow_empty(len(chunks), seconds)
         count = 0
         for chunk, slot in zip(chunks, slots, strict=False):
-            if not (self.read(chunk, self.address(slot)) and self.matches_checksum(chunk, self.bytes_in(slot, chunk))):
+            if not self._read_verified(chunk, slot):
                 self.set_locations([chunk], [NOWHERE])
                 self.release(slots[count:])
                 break
             count += 1
         self.publish(chunks[:count], slots[:count])
         return slots[:count]
+
+    def _read_verified(self, chunk: int, slot: int) -> bool:
+        data = self.bytes_in(slot, chunk)
+        if pinned := self._pinned.get(chunk):
+            descriptor, offset = pinned
+            os.preadv(descriptor, [data], offset)
+            if self.matches_checksum(chunk, data):
+                return True
+        return self.read(chunk, self.address(slot)) and self.matches_checksum(chunk, data)
+
+    def file_ranges(self, chunks: Sequence[int]) -> list[FileRange]:
+        """Where the first of these stored chunks lie in memory, for the kernel to send without a copy.
+
+        Only their receiver verifies them. So each is given once, and one that is asked for again goes through a slot.
+        """
+        ranges = []
+        for chunk in chunks:
+            found = None if chunk in self._sent_from_files else self._range_in_memory(chunk)
+            if found is None:
+                break
+            self._sent_from_files.add(chunk)
+            ranges.append(found)
+        return ranges
+
+    def _range_in_memory(self, chunk: int) -> FileRange | None:
+        size = int(self.table.sizes[chunk])
+        if pinned := self._pinned.get(chunk):
+            return FileRange(*pinned, size)
+        descriptor, offset = self.location(chunk)
+        file = self._files.get(descriptor)
+        return FileRange(descriptor, offset, size) if file and file.is_in_memory(offset, size) else None
 
     def location(self, chunk: int) -> Location:
         return int(self._descriptor[chunk]), int(self._offset[chunk])

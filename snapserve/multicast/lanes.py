@@ -16,7 +16,7 @@ from snapserve.multicast.chunk_cache import ChunkMissing
 from snapserve.multicast.messages import Cancel, Got, Have, Lacking, Open, Opened, RdmaPorts, Reopen, Waiting, Want
 from snapserve.multicast.rail_trials import ReceivingRdma, Terms
 from snapserve.multicast.rdma import RailFailed
-from snapserve.multicast.transport import RDMA, TCP, NoRdma, Slots, Tcp, Transport
+from snapserve.multicast.transport import RDMA, TCP, FileRanges, NoRdma, Slots, Tcp, Transport
 from snapserve.rpc.peer_connection import PeerConnection, PeerError
 from snapserve.rpc.trust import Plaintext
 
@@ -48,13 +48,19 @@ class ChunkSink(Protocol):
         """The lane or its rail has ended before these chunks arrived."""
 
 
-def serve(connection: PeerConnection, slots: Slots, request: Open, compressed: Container[int] = ()) -> None:
+def serve(
+    connection: PeerConnection,
+    slots: Slots,
+    request: Open,
+    compressed: Container[int] = (),
+    file_ranges: FileRanges | None = None,
+) -> None:
     """Send chunks until the receiver cancels. Raises a PeerError if the receiver leaves without that.
 
     Over TCP, the chunks in `compressed` are compressed.
     """
     while True:
-        transport = _negotiate_as_sender(connection, slots, request) or Tcp(connection, slots, compressed)
+        transport = _negotiate_as_sender(connection, slots, request) or Tcp(connection, slots, compressed, file_ranges)
         with contextlib.closing(transport):
             if isinstance(_send_chunks(connection, slots, transport), Cancel):
                 return
@@ -92,6 +98,8 @@ def _answer(connection: PeerConnection, slots: Slots, transport: Transport, run:
     try:
         if not chunks:
             raise ChunkMissing
+        if isinstance(transport, Tcp) and (sent := transport.send_from_files(chunks)):
+            return sent
         borrowed = slots.borrow(chunks, 0.02)
     except ChunkMissing:
         connection.send(Lacking())

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from snapserve.errors import InputError, NotFoundError
 from snapserve.memory.limits import available_memory
-from snapserve.multicast import bundle, chunk_writer, lanes, rdma_settings
+from snapserve.multicast import bundle, chunk_writer, lanes, pinned_copies, rdma_settings
 from snapserve.multicast.bundle import Bundle, ChunkTable
 from snapserve.multicast.chunk_cache import ChunkCache
 from snapserve.multicast.fetch import PeerFetch
@@ -96,7 +96,7 @@ class Node:
     def _serve_lane(self, connection: PeerConnection, request: Open) -> None:
         with self._cache(request.transfer, lambda: self._stored(request.images)) as cache:
             compressed = cache.table.compressible if self._gains_by_compressing(connection) else ()
-            lanes.serve(connection, cache, request, compressed)
+            lanes.serve(connection, cache, request, compressed, cache.file_ranges)
 
     def _gains_by_compressing(self, connection: PeerConnection) -> bool:
         if self._rate:
@@ -133,7 +133,10 @@ class Node:
         """All connections of one transfer share a cache."""
         with self._transfers_lock:
             if name not in self._transfers:
-                self._transfers[name] = _Transfer(ChunkCache(self._store, table(), self._memory))
+                cache = ChunkCache(self._store, table(), self._memory)
+                self._transfers[name] = _Transfer(cache)
+                if cache.on_disk().any():
+                    pinned_copies.add_to(cache)
             transfer = self._transfers[name]
             transfer.users += 1
         try:

@@ -1,18 +1,21 @@
 """How chunks cross a lane: the interface that TCP and RDMA share, and TCP's side of it."""
 
 import contextlib
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Protocol
 
 from snapserve.errors import InputError
 from snapserve.multicast import compression
 from snapserve.multicast.messages import Got, Have
-from snapserve.rpc.peer_connection import PeerConnection, PeerError
+from snapserve.rpc.peer_connection import FileRange, PeerConnection, PeerError
+from snapserve.rpc.trust import Plaintext
 
 AUTO = "auto"
 TCP = "tcp"
 RDMA = "rdma"
 _RUNS_AHEAD = 4
+FileRanges = Callable[[Sequence[int]], list[FileRange]]
+"""As `ChunkCache.file_ranges`."""
 
 
 class NoRdma(Exception):
@@ -77,11 +80,26 @@ class Tcp:
 
     name = TCP
 
-    def __init__(self, connection: PeerConnection, slots: Slots, compressed: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        connection: PeerConnection,
+        slots: Slots,
+        compressed: Container[int] = (),
+        file_ranges: FileRanges | None = None,
+    ) -> None:
         """A sender compresses each run whose first chunk is in `compressed`."""
         self._connection = connection
         self._slots = slots
         self._compressed = compressed
+        self._file_ranges = file_ranges if connection.plaintext is Plaintext.BULK else None
+
+    def send_from_files(self, chunks: list[int]) -> int:
+        """Send as many of the first chunks as need no slot, and return that number."""
+        if not self._file_ranges or chunks[0] in self._compressed:
+            return 0
+        if ranges := self._file_ranges(chunks):
+            self._connection.send_from_files(Have(len(ranges)), ranges)
+        return len(ranges)
 
     def window(self, run_length: int) -> int:
         return _RUNS_AHEAD * run_length

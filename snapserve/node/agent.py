@@ -46,7 +46,8 @@ class Agent:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.changed = Notifier()
-        self.pool = ReplicaPool(HostResources(Arenas(store, pinned_budget()), ProcessCache(store), self.changed))
+        self.arenas = Arenas(store, pinned_budget())
+        self.pool = ReplicaPool(HostResources(self.arenas, ProcessCache(store), self.changed))
         self.revisions = Revisions(store, self.pool, self._record)
         self.gateway = GatewayProcess(store.root, self._on_load)
         self._starts = EngineStarts(self.pool)

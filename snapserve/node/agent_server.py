@@ -7,10 +7,12 @@ from snapserve.api.commands import WriteCheckpoint
 from snapserve.api.node import AgentRequest, LockEngine
 from snapserve.engine.messages import FromWorker
 from snapserve.migration.messages import Session
+from snapserve.multicast.pinned_copies import OpenPinnedCopy
 from snapserve.node.agent import Agent
+from snapserve.rpc.messages import Done
 from snapserve.rpc.server import AsyncConnection
 
-Request = AgentRequest | WriteCheckpoint | LockEngine | Session | FromWorker
+Request = AgentRequest | WriteCheckpoint | LockEngine | Session | FromWorker | OpenPinnedCopy
 
 
 async def answer(agent: Agent, client: AsyncConnection, request: Request) -> None:
@@ -21,10 +23,16 @@ async def answer(agent: Agent, client: AsyncConnection, request: Request) -> Non
             await asyncio.Future()  # The client ends it by hanging up.
     elif isinstance(request, FromWorker):
         reply, descriptor = await agent.pool.get(request.replica).workers.handle(request)
-        try:
-            await client.send(reply, descriptor)
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
+        await _send_and_close(client, reply, descriptor)
+    elif isinstance(request, OpenPinnedCopy):
+        await _send_and_close(client, Done(), agent.arenas.pinned.open_for_reading(request.digest))
     else:
         await client.send(await agent.answer(request))
+
+
+async def _send_and_close(client: AsyncConnection, reply: Done, descriptor: int | None) -> None:
+    try:
+        await client.send(reply, descriptor)
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)

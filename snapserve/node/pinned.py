@@ -10,13 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from snapserve import settings
 from snapserve.errors import DamagedError, SnapserveError
 from snapserve.memory import numa
 from snapserve.memory.device import Extents, Progress, no_progress
-from snapserve.memory.host import HOST
+from snapserve.memory.host import HOST, HostArena
 from snapserve.memory.limits import available_memory
-from snapserve.memory.pages import Mapping, is_on_tmpfs
+from snapserve.memory.pages import is_on_tmpfs
 from snapserve.node.pinned_plan import CopyKey, CopyState, copies_to_evict, copy_to_read
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.manifest import Part
@@ -69,7 +71,7 @@ class _WriteThrough:
 @dataclass
 class _Copy(CopyState):
     numa_node: int | None = None
-    memory: Mapping | None = None
+    memory: HostArena | None = None
     filling: threading.Lock = field(default_factory=threading.Lock)
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
@@ -118,6 +120,14 @@ class PinnedCopies:
                     copy.last_used = 0.0
         image.load(part, device, address + offsets)
         return CopyPath.STORE
+
+    def open_for_reading(self, digest: str) -> int | None:
+        """A new descriptor of a part's copy, which the caller closes. None if there is no copy."""
+        with self._lock:
+            for key, copy in self._copies.items():
+                if key.digest == digest and copy.memory:
+                    return copy.memory.open_for_reading()
+        return None
 
     def _has(self, digest: str) -> bool:
         with self._lock:
@@ -175,9 +185,10 @@ class PinnedCopies:
         with copy.filling, numa.bound_to(copy.numa_node), contextlib.ExitStack() as undo:
             if copy.memory:
                 return False
-            memory = undo.enter_context(contextlib.closing(Mapping(copy.size)))
+            memory = undo.enter_context(contextlib.closing(HostArena(copy.size, "snapserve-pinned")))
+            memory.take_huge_pages(np.array([0]), np.array([copy.size]))
             try:
-                undo.enter_context(device.pinned(memory))
+                undo.enter_context(device.pinned(memory.mapping))
             except SnapserveError as error:
                 logger.warning("%s of host memory cannot be pinned: %s", format_size(copy.size), error)
                 return False

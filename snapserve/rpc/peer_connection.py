@@ -6,6 +6,7 @@ Its messages are MessagePack, one in each frame.
 import contextlib
 import functools
 import operator
+import os
 import select
 import socket
 import ssl
@@ -13,7 +14,7 @@ import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import msgspec
 
@@ -77,6 +78,23 @@ def as_peer_errors(peer: str) -> Iterator[None]:
         raise PeerError(f"{peer} has stopped answering.") from None
     except OSError as error:
         raise PeerError(f"The connection to {peer} broke: {error.strerror or error}.") from None
+
+
+class FileRange(NamedTuple):
+    descriptor: int
+    offset: int
+    size: int
+
+
+def _joined(ranges: Iterable[FileRange]) -> list[FileRange]:
+    joined: list[FileRange] = []
+    for each in ranges:
+        last = joined[-1] if joined else None
+        if last and (last.descriptor, last.offset + last.size) == (each.descriptor, each.offset):
+            joined[-1] = last._replace(size=last.size + each.size)
+        else:
+            joined.append(each)
+    return joined
 
 
 @dataclass(frozen=True)
@@ -175,6 +193,16 @@ class PeerConnection:
             encrypted = self._bulk_buffer[: len(record) + bulk_cipher.TAG_SIZE]
             cipher.encrypt(record, encrypted)
             self._transfer(encrypted, self.socket.send)
+
+    def send_from_files(self, message: msgspec.Struct, ranges: Sequence[FileRange]) -> None:
+        """As `send_bulk` on a trusted network, without a copy. The files must not change afterwards."""
+        assert self.plaintext is Plaintext.BULK
+        self.write(encode(message))
+        for each in _joined(ranges):
+            self._repeat(each.size, functools.partial(self._send_rest_of, each))
+
+    def _send_rest_of(self, whole: FileRange, done: int) -> int:
+        return os.sendfile(self.socket.fileno(), whole.descriptor, whole.offset + done, whole.size - done)
 
     @functools.cached_property
     def _bulk_buffer(self) -> memoryview:
@@ -285,19 +313,24 @@ class PeerConnection:
             raise PeerError(f"{self.peer} closed the connection.")
         self._from_socket.write(data)
 
-    def _transfer(self, rest: memoryview, call: Callable[[memoryview], int]) -> None:
+    def _transfer(self, data: memoryview, call: Callable[[memoryview], int]) -> None:
         """Repeat a call that reads or writes some of a buffer, until all of it is done."""
-        if not rest:
+        self._repeat(len(data), lambda done: call(data[done:]))
+
+    def _repeat(self, size: int, move: Callable[[int], int]) -> None:
+        """`move` is given how many bytes are done, and returns how many more it has moved."""
+        if not size:
             return
+        done = 0
         moved_at = time.monotonic()
-        deadline = moved_at + SILENCE_SECONDS + len(rest) / _SLOWEST_RATE
+        deadline = moved_at + SILENCE_SECONDS + size / _SLOWEST_RATE
         with as_peer_errors(self.peer):
-            while rest:
+            while done < size:
                 with contextlib.suppress(BlockingIOError):
-                    moved = call(rest)
+                    moved = move(done)
                     if not moved:
                         raise PeerError(f"{self.peer} closed the connection.")
-                    rest = rest[moved:]
+                    done += moved
                     moved_at = time.monotonic()
-                if rest and time.monotonic() > min(deadline, moved_at + SILENCE_SECONDS):
+                if done < size and time.monotonic() > min(deadline, moved_at + SILENCE_SECONDS):
                     raise TimeoutError
