@@ -36,6 +36,11 @@ _LLAVA = {"vision_config": _EYES, "image_token_index": _VOCABULARY - 1, "image_s
 _WINDOWS = {"sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _LATENT = {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
 _LATENT |= {"v_head_dim": 128, "first_k_dense_replace": 4, "num_key_value_heads": 4}
+# The back end named CPU is plain torch, and runs on a GPU too.
+_LATENT_WITHOUT_FLASH_ATTENTION = {
+    "attention_backend": "TRITON_MLA",
+    "attention_config": {"mla_prefill_backend": "CPU"},
+}
 _CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 256, "block_dim": 256}
 _HYBRID = {"layer_types": ["mamba", "attention", "mamba", "mamba"], "num_local_experts": 0}
 _HYBRID |= {"shared_intermediate_size": 512, "mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 16}
@@ -89,7 +94,7 @@ KINDS = {
     "mamba2": Kind("mamba2", {"num_heads": 8, "n_groups": 1}),
     "mamba2-hybrid": Kind("granitemoehybrid", _HYBRID),
     "lfm2": Kind("lfm2", _CONVOLUTIONS),
-    "deepseek": Kind("deepseek_v2", _LATENT, _BFLOAT16 | {"attention_backend": "TRITON_MLA"}),
+    "deepseek": Kind("deepseek_v2", _LATENT, _BFLOAT16 | _LATENT_WITHOUT_FLASH_ATTENTION),
     "awq": Kind("qwen3", {}, {"dtype": "float16"}, "awq"),
     "gptq": Kind("qwen3", {}, {"dtype": "float16"}, "gptq"),
     "gpt-oss": Kind("gpt_oss", _WINDOWS | {"num_local_experts": 8, "num_experts_per_tok": 2}, _BFLOAT16, "mxfp4"),

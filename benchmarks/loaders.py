@@ -14,7 +14,8 @@ import torch
 from fastsafetensors.parallel_loader import ParallelLoader
 
 import snapserve
-import snapserve.memory.cuda  # Imports stay outside the timing, for every loader.
+import snapserve._api  # Imports stay outside the timing, for every loader.
+import snapserve.memory.cuda
 import snapserve.snapshot.tensors
 
 MIB = 1 << 20

@@ -3,10 +3,12 @@
 usage: python -m benchmarks.loopback STORE IMAGE FOLDER
 
 STORE has the image, and FOLDER takes the receivers' stores: put both on tmpfs. Without a GPU it fills host memory.
+It also measures Mooncake's transfer engine, if that is installed.
 """
 
 import asyncio
 import contextlib
+import importlib.util
 import os
 import statistics
 import sys
@@ -14,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import plain_sockets, servers
+from benchmarks import mooncake_engine, plain_sockets, servers
 from benchmarks.plain_sockets import processes
 from snapserve.engine import gpus
 from snapserve.engine.placement import ArenaKey
@@ -93,6 +95,8 @@ def main(source: str, image: str, folder: str) -> None:
         share = statistics.median(ours) / statistics.median(plain)
         label = f"{size / 1e9:.2f} GB to {receivers} in a row, {'trusted' if trusted else 'encrypted'}"
         print(f"{label}: {_cell(ours)}; plain sockets {_cell(plain)}; {share:.0%}", flush=True)
+    if importlib.util.find_spec("mooncake"):
+        print(f"Mooncake, into host memory: {_cell([mooncake_engine.rate(size) for _ in range(ROUNDS)])}")
 
 
 if __name__ == "__main__":

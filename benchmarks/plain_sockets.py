@@ -13,7 +13,7 @@ BUFFER = 256 << 20
 processes = multiprocessing.get_context("forkserver")
 
 
-def _buffer() -> Mapping:
+def buffer() -> Mapping:
     memory = Mapping(BUFFER)
     memory.populate(0, BUFFER)
     return memory
@@ -26,7 +26,7 @@ def _pieces(memory: Mapping, size: int) -> Iterator[memoryview]:
 def _relay(upstream: socket.socket | None, port: int, streams: int, size: int) -> None:
     """Send to a port. With a listener as `upstream`, send what arrives there."""
     ends = [
-        (_buffer(), upstream.accept()[0] if upstream else None, socket.create_connection(("127.0.0.1", port)))
+        (buffer(), upstream.accept()[0] if upstream else None, socket.create_connection(("127.0.0.1", port)))
         for _ in range(streams)
     ]
 
@@ -52,7 +52,7 @@ def rate(streams: int, size: int, receivers: int = 1) -> float:
     ]
     for sender in senders:
         sender.start()
-    ends = [(_buffer(), listeners[-1].accept()[0]) for _ in range(streams)]
+    ends = [(buffer(), listeners[-1].accept()[0]) for _ in range(streams)]
     received: list[int] = []
 
     def receive(numbers: Iterator[int]) -> None:

@@ -9,10 +9,11 @@ Tensors = dict[str, torch.Tensor]
 _GROUP = 128
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(64)]
 CONFIGS: dict[str, dict[str, Any]] = {
     "awq": {"bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"},
     "gptq": {"bits": 4, "group_size": _GROUP, "sym": True, "desc_act": False},
-    "fp8": {"activation_scheme": "dynamic", "weight_block_size": [_GROUP, _GROUP]},
+    "fp8": {"activation_scheme": "dynamic", "weight_block_size": [_GROUP, _GROUP], "modules_to_not_convert": _ROUTERS},
     "mxfp4": {"modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]},
 }
 """For `quantization_config`, by its `quant_method`."""

@@ -25,6 +25,7 @@ WINDOW = 4 * MIB  # Smaller ones spend their time on handing over the GIL, and l
 SPARE_SLOTS = 4
 FEWEST_READERS, MOST_READERS = 8, 10
 _WARPS_PER_BLOCK = 4
+_WORTH_A_THREAD = 14 * MIB
 
 
 class CudaDevice:
@@ -53,7 +54,7 @@ class CudaDevice:
         """Page-lock host memory for every GPU."""
         memory.advise(mmap.MADV_DONTFORK)
         # Pinning would fault the pages in on one thread.
-        starts = range(0, memory.size, step := max(round_up(memory.size // 64, HUGE_PAGE), HUGE_PAGE))
+        starts = range(0, memory.size, step := max(round_up(memory.size // 64, HUGE_PAGE), _WORTH_A_THREAD))
         share_out(len(starts), core_count(), lambda numbers: [memory.populate(starts[n], step) for n in numbers])
         with self.registered(memory.address, memory.size):
             yield

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Sequence
 
-from snapserve.memory.pages import HUGE_PAGE, PAGE, Mapping, is_on_tmpfs, view
+from snapserve.memory.pages import HUGE_PAGE, PAGE, Mapping, is_on_tmpfs, view, write_zero_quickly
 
 
 class DataFile:
@@ -83,10 +83,14 @@ def reads_directly(descriptor: int) -> bool:
     return False
 
 
-def collapse_holes(descriptor: int, pages: Mapping, starts: Sequence[int]) -> None:
+def collapse_holes(descriptor: int, pages: Mapping, starts: Sequence[int], is_memfd: bool) -> None:
     """Give a file in memory a huge page at each of these ascending offsets, where nothing is written yet."""
+    # The kernel does not collapse a hole.
     for start in starts:
-        os.pwrite(descriptor, b"\0", start)  # The kernel does not collapse a hole.
+        if is_memfd:
+            write_zero_quickly(descriptor, start)
+        else:
+            os.pwrite(descriptor, b"\0", start)
     # In one call, because each call interrupts every core.
     pages.collapse(starts[0], starts[-1] + HUGE_PAGE - starts[0])
 
@@ -94,8 +98,9 @@ def collapse_holes(descriptor: int, pages: Mapping, starts: Sequence[int]) -> No
 class HugePages:
     """On tmpfs, puts a new file on huge pages, which are much faster to write and to read. Elsewhere, does nothing."""
 
-    def __init__(self, descriptor: int, largest: int) -> None:
+    def __init__(self, descriptor: int, largest: int, is_memfd: bool = False) -> None:
         self._descriptor = descriptor
+        self._is_memfd = is_memfd
         self._pages = Mapping(largest, descriptor, shared=True, writable=False) if is_on_tmpfs(descriptor) else None
         self._lock = threading.Lock()
         self._size = os.fstat(descriptor).st_size
@@ -115,7 +120,7 @@ class HugePages:
                     self._size = new[-1] + HUGE_PAGE
                     os.ftruncate(self._descriptor, self._size)
             if new:
-                collapse_holes(self._descriptor, pages, new)
+                collapse_holes(self._descriptor, pages, new, self._is_memfd)
         finally:
             done.set()
         for start in starts:

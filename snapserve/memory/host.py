@@ -46,7 +46,7 @@ class HostArena:
 
         def work(numbers: Iterator[int]) -> None:
             for number in numbers:
-                collapse_holes(self._descriptor, self.mapping, batches[number])
+                collapse_holes(self._descriptor, self.mapping, batches[number], is_memfd=True)
 
         share_out(len(batches), core_count(), work)
 

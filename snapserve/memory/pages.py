@@ -22,6 +22,8 @@ _libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, 
 # mincore returns at once, so giving up the GIL for it would cost more than the call.
 _mincore = ctypes.PyDLL(None).mincore
 _mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+_pwrite = ctypes.PyDLL(None).pwrite
+_pwrite.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long]
 _view = ctypes.PyDLL(None).PyMemoryView_FromMemory
 _view.restype = ctypes.py_object
 _view.argtypes = [ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int]
@@ -58,6 +60,11 @@ def trim_heap() -> None:
 def start_writeback(descriptor: int, offset: int, size: int) -> None:
     """Have the disk begin to write a range of a file, so that a later `fsync` has little left to wait for."""
     _libc.sync_file_range(descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+def write_zero_quickly(descriptor: int, offset: int) -> None:
+    """Write one byte, keeping the GIL. Only for a memfd, to which no thread makes a long write. It may fail."""
+    _pwrite(descriptor, b"\0", 1, offset)
 
 
 def is_on_tmpfs(descriptor: int) -> bool:

@@ -12,7 +12,7 @@ from snapserve.migration.gpu_direct import RdmaTargets, chunk_name
 from snapserve.migration.kv_buffer import KVBuffer
 from snapserve.migration.messages import BufferRange, JoinSession, RangeReceived
 from snapserve.multicast import lanes
-from snapserve.multicast.messages import LONGEST_RUN, Cancel, Open
+from snapserve.multicast.messages import Cancel, Open
 from snapserve.multicast.rail_trials import ReceivingRdma
 from snapserve.multicast.rdma import RailFailed
 from snapserve.multicast.transport import TCP, kv_transport
@@ -32,7 +32,7 @@ class _Chunks:
     Each chunk is its own slot, and is named by its number. The rank verifies the blocks later.
     """
 
-    run_length = LONGEST_RUN
+    run_length = 8
 
     def __init__(self, address: int, size: int) -> None:
         self.closing = contextlib.ExitStack()

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from snapserve.errors import DamagedError, InputError, NotFoundError
 from snapserve.memory.device import Digests
@@ -19,6 +18,8 @@ from snapserve.snapshot.store import Store, check_name
 from snapserve.snapshot.writer import ImageWriter
 from snapserve.units import MIB, format_size, some_of
 
+_ROW = manifest.CHUNK_ROW.itemsize
+_NAME = manifest.CHUNK_NAME.itemsize
 _LARGEST_MANIFESTS = 1024 * MIB  # A 1 TB image with 250,000 tensors has one of about 100 MB.
 
 
@@ -105,16 +106,16 @@ class ChunkTable:
         self.compressible = range(int((first < rows_before_weights).sum()))
         """All chunks but those of weights, which hardly shrink."""
         self._number = np.argsort(order)
-        self._raw: NDArray[np.uint8] = self.rows.view(np.uint8).reshape(-1, manifest.CHUNK_ROW.itemsize)
+        self._raw: bytes = self.rows.tobytes()
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def digest(self, chunk: int) -> bytes:
-        return self._raw[chunk, :32].tobytes()
+        return self._raw[_ROW * chunk : _ROW * chunk + _NAME]
 
     def checksum(self, chunk: int) -> bytes:
-        return self._raw[chunk, 32:].tobytes()
+        return self._raw[_ROW * chunk + _NAME : _ROW * (chunk + 1)]
 
     def find(self, digests: list[bytes]) -> list[int | None]:
         """Each chunk's number, or None if it is not in the table."""

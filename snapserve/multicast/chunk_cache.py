@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 from blake3 import blake3
 
+from snapserve.buffers import neighbours
 from snapserve.memory.device import Digests, Numbers
 from snapserve.memory.files import DataFile, HugePages
 from snapserve.memory.pages import Mapping, view
@@ -25,10 +26,17 @@ from snapserve.snapshot.writer import Location
 FEWEST_SLOTS = 64
 NOWHERE: Location = (-1, 0)
 _KEPT = 8
+_RUNS_IN_THE_RING = 8
 
 
 class ChunkMissing(Exception):
     pass
+
+
+def _lie_end_to_end(one: tuple[FileRange, int], other: tuple[FileRange, int]) -> bool:
+    """Whether two chunks do, in their file and in their slots."""
+    (first, first_slot), (second, second_slot) = one, other
+    return first.size == CHUNK and first.is_followed_by(second) and second_slot == first_slot + 1
 
 
 class ChunkCache:
@@ -43,11 +51,14 @@ class ChunkCache:
         """While this is set, a chunk that is not here is waited for."""
         self.closing = contextlib.ExitStack()
         self._slots = max(min(budget // CHUNK, len(table)), FEWEST_SLOTS)
+        self.longest_run = max(self._slots // _RUNS_IN_THE_RING, 1)
         self.ring = os.memfd_create("snapserve-ring")
         """A file, so that other processes can read a chunk before the disk has it."""
         self.closing.callback(os.close, self.ring)
         os.ftruncate(self.ring, self._slots * CHUNK)
-        self._pages = self.closing.enter_context(contextlib.closing(HugePages(self.ring, self._slots * CHUNK)))
+        self._pages = self.closing.enter_context(
+            contextlib.closing(HugePages(self.ring, self._slots * CHUNK, is_memfd=True))
+        )
         self._memory = Mapping(self._slots * CHUNK, self.ring, shared=True)
         self.closing.callback(self._memory.close)
         self._changed = threading.Condition()
@@ -70,6 +81,7 @@ class ChunkCache:
     def add_pinned_copy(self, descriptor: int, names: Digests, offsets: Numbers) -> None:
         """Read these chunks from a file in memory, and not from the store. The cache closes the descriptor."""
         self.closing.callback(os.close, descriptor)
+        self._files[descriptor] = DataFile(descriptor)
         for chunk, offset in zip(self.table.numbers_of(names), offsets.tolist(), strict=True):
             self._pinned[chunk] = descriptor, offset
 
@@ -133,14 +145,21 @@ class ChunkCache:
             stored = list(itertools.takewhile(lambda chunk: self._descriptor[chunk] >= 0, chunks))
             if not stored and not self.is_filling:
                 raise ChunkMissing
-        return self._read_into_slots(stored, seconds) if stored else []
+        return self._read_into_slots(stored[: self.longest_run], seconds) if stored else []
 
     def _read_into_slots(self, chunks: list[int], seconds: float) -> list[int]:
         """Read stored chunks, as far as the first that is damaged."""
         slots = self.borrow_empty(len(chunks), seconds)
+        for group in neighbours(zip(map(self._nearest, chunks), slots, strict=False), _lie_end_to_end):
+            first, slot = group[0]
+            self._read_range(first._replace(size=sum(each.size for each, _ in group)), self.address(slot))
         count = 0
         for chunk, slot in zip(chunks, slots, strict=False):
-            if not self._read_verified(chunk, slot):
+            data = self.bytes_in(slot, chunk)
+            is_sound = self.matches_checksum(chunk, data)
+            if not is_sound and chunk in self._pinned:
+                is_sound = self.read(chunk, self.address(slot)) and self.matches_checksum(chunk, data)
+            if not is_sound:
                 self.set_locations([chunk], [NOWHERE])
                 self.release(slots[count:])
                 break
@@ -148,14 +167,8 @@ class ChunkCache:
         self.publish(chunks[:count], slots[:count])
         return slots[:count]
 
-    def _read_verified(self, chunk: int, slot: int) -> bool:
-        data = self.bytes_in(slot, chunk)
-        if pinned := self._pinned.get(chunk):
-            descriptor, offset = pinned
-            os.preadv(descriptor, [data], offset)
-            if self.matches_checksum(chunk, data):
-                return True
-        return self.read(chunk, self.address(slot)) and self.matches_checksum(chunk, data)
+    def _nearest(self, chunk: int) -> FileRange:
+        return FileRange(*(self._pinned.get(chunk) or self.location(chunk)), int(self.table.sizes[chunk]))
 
     def file_ranges(self, chunks: Sequence[int]) -> list[FileRange]:
         """Where the first of these stored chunks lie in memory, for the kernel to send without a copy.
@@ -164,33 +177,28 @@ class ChunkCache:
         """
         ranges = []
         for chunk in chunks:
-            found = None if chunk in self._sent_from_files else self._range_in_memory(chunk)
-            if found is None:
+            found = self._nearest(chunk)
+            file = self._files.get(found.descriptor)
+            if chunk in self._sent_from_files or not (file and file.is_in_memory(found.offset, found.size)):
                 break
             self._sent_from_files.add(chunk)
             ranges.append(found)
         return ranges
-
-    def _range_in_memory(self, chunk: int) -> FileRange | None:
-        size = int(self.table.sizes[chunk])
-        if pinned := self._pinned.get(chunk):
-            return FileRange(*pinned, size)
-        descriptor, offset = self.location(chunk)
-        file = self._files.get(descriptor)
-        return FileRange(descriptor, offset, size) if file and file.is_in_memory(offset, size) else None
 
     def location(self, chunk: int) -> Location:
         return int(self._descriptor[chunk]), int(self._offset[chunk])
 
     def read(self, chunk: int, address: int) -> bool:
         """From the disk, unverified. False if it is not there."""
-        descriptor, offset = self.location(chunk)
-        size = int(self.table.sizes[chunk])
-        if file := self._files.get(descriptor):
-            file.read(offset, address, size)
-        elif descriptor >= 0:
-            os.preadv(descriptor, [view(address, size)], offset)
-        return descriptor >= 0
+        stored = FileRange(*self.location(chunk), int(self.table.sizes[chunk]))
+        self._read_range(stored, address)
+        return stored.descriptor >= 0
+
+    def _read_range(self, wanted: FileRange, address: int) -> None:
+        if file := self._files.get(wanted.descriptor):
+            file.read(wanted.offset, address, wanted.size)
+        elif wanted.descriptor >= 0:
+            os.preadv(wanted.descriptor, [view(address, wanted.size)], wanted.offset)
 
     def matches_checksum(self, chunk: int, data: memoryview) -> bool:
         """Compare its XXH3, which finds damage but can be forged."""

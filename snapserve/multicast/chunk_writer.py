@@ -15,8 +15,7 @@ from snapserve.snapshot.image import aligned_buffer
 from snapserve.snapshot.manifest import CHUNK
 from snapserve.snapshot.writer import ImageWriter, Location
 
-THREADS = 4
-"""Writes to one pack take turns in the kernel, so more threads would only take cores from the lanes."""
+THREADS = max(core_count() // 2, 4)
 _DURABLE_SECONDS = 5  # What a crash loses, where that does not make more than _MOST_PACKS.
 _MOST_PACKS = 64
 
@@ -78,6 +77,8 @@ class ChunkWriter:
         self._cache = cache
         self._writer = writer
         self._board = board
+        self.gives_way = False
+        """While this is set, one run is written at a time. That leaves the cores and the GIL to the lanes."""
         self._arrivals: queue.SimpleQueue[ArrivedRun | None] = queue.SimpleQueue()
 
     def add(self, run: ArrivedRun) -> None:
@@ -85,6 +86,7 @@ class ChunkWriter:
         self._arrivals.put(run)
 
     def end(self) -> None:
+        self.gives_way = False
         self._arrivals.put(None)
 
     def run(self) -> None:
@@ -98,6 +100,8 @@ class ChunkWriter:
                 on_written=functools.partial(self._on_written, run),
                 verify=None if run.are_names_checked else functools.partial(self._check_names, run.chunks, pieces),
             )
+            if self.gives_way:
+                self._writer.finish_writes(0)
             flush.note(sum(map(len, pieces)))
         self._writer.flush()
 

@@ -35,8 +35,12 @@ MOST_LANES = 8
 # Each lane delays every chunk by its share of the link, so there are more only where the CPU or latency is the limit.
 _RATE_FOR_A_LANE = 200e6
 # A long run saves CPU time, but a relay passes it on only when all of it has come. So it takes the link this long.
-_RUN_SECONDS = 0.002
+_RUN_SECONDS = 0.004
+# Beyond this the CPU is the limit, and an engine that waits for the chunks comes before the disk.
+_RATE_THAT_NEEDS_THE_CPU = 3e9
 _CHECK_SECONDS = 0.05
+_FIRST_CHECK_SECONDS = 0.01
+_ENOUGH_FOR_A_RATE = 8 * CHUNK
 _RETRIES = 2
 _RECONNECT_SECONDS = 5.0
 _MOST_NOTES = 8
@@ -194,6 +198,7 @@ class PeerFetch:
         return thread
 
     def _supervise(self, checking: threading.Thread, on_progress: Callable[[], None] | None) -> None:
+        assert self._chunk_writer is not None
         since = time.monotonic()
         before = Counter[Upstream]()
         rates: dict[Upstream, float] = {}
@@ -204,8 +209,10 @@ class PeerFetch:
                 now = time.monotonic()
                 if self._error or not (self._missing or checking.is_alive()):
                     return
-                if now - since > _CHECK_SECONDS:
-                    rates = {upstream: size / (now - since) for upstream, size in (self._served - before).items()}
+                gained = self._served - before
+                # A fast link gets its lanes without waiting for a whole period.
+                if now - since > _CHECK_SECONDS or (not rates and gained.total() >= _ENOUGH_FOR_A_RATE):
+                    rates = {upstream: size / (now - since) for upstream, size in gained.items()}
                     since = now
                     before = self._served.copy()
                 if self._missing:
@@ -213,10 +220,11 @@ class PeerFetch:
                     self._raise_if_stuck(now)
                     self._open_lanes(rates)
                     for lane in self._lanes:
-                        lane.run_length = run_length(rates.get(lane.upstream, 0))
+                        lane.run_length = min(run_length(rates.get(lane.upstream, 0)), self._cache.longest_run)
+                    self._chunk_writer.gives_way = sum(rates.values()) > _RATE_THAT_NEEDS_THE_CPU
                 else:
                     self._moved_at = now
-                self.lock.wait(_CHECK_SECONDS if self._missing else 0.005)
+                self.lock.wait(_CHECK_SECONDS if self._missing and rates else _FIRST_CHECK_SECONDS)
 
     def _forget_old_failures(self) -> None:
         """Let a holder that was lost be tried again, since those that are left may be slow.

@@ -21,7 +21,7 @@ INFINIBAND: Final = "InfiniBand"
 ROCE_V1: Final = "RoCE v1"
 ROCE_V2: Final = "RoCE v2"
 MOST_PORTS = 64
-LONGEST_RUN = 8
+LONGEST_RUN = 32
 """A run is a few chunks that are asked for, sent and stored together."""
 
 

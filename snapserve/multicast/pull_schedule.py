@@ -15,7 +15,7 @@ from snapserve.snapshot.manifest import CHUNK
 
 SLOW_AFTER_RUNS = 8
 """A lane is slow once other holders have sent this many of its runs for each open lane while it sent no chunk."""
-MOST_OUTSTANDING = 128
+MOST_OUTSTANDING = 512
 """Chunks that are asked for at once. The lanes get equal parts of this, rounded up to whole runs."""
 # A holder that keeps refusing costs CPU time or bandwidth, so it is paused. It may well have later chunks.
 LACKING_IN_A_ROW = 32

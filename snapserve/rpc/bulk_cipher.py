@@ -8,11 +8,14 @@ So a record that is changed, moved or replayed does not decrypt.
 import itertools
 import secrets
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 KEY_SIZE = 32
 TAG_SIZE = 16
 RECORD_SIZE = 1 << 20
 """The most bytes in a record, without its tag."""
+BATCH_SIZE = 4 * (RECORD_SIZE + TAG_SIZE)
+"""The most bytes in one call into the kernel."""
 _NONCE_SIZE = 12
 
 
@@ -43,6 +46,28 @@ class BulkCipher:
         return True
 
 
-def records(pieces: Iterable[memoryview]) -> Iterator[memoryview]:
-    """Cut buffers into records. Both ends must have buffers of the same sizes."""
-    return (piece[start : start + RECORD_SIZE] for piece in pieces for start in range(0, len(piece), RECORD_SIZE))
+class Batch(NamedTuple):
+    records: list[tuple[memoryview, memoryview]]
+    """Each record's plain bytes, and its place in `encrypted`."""
+    encrypted: memoryview
+
+
+def batches(pieces: Iterable[memoryview], buffer: memoryview) -> Iterator[Batch]:
+    """Cut buffers into records, and lay those out in `buffer`, which every batch uses again.
+
+    Both ends must have pieces of the same sizes.
+    """
+    records: list[tuple[memoryview, memoryview]] = []
+    used = 0
+    for piece in pieces:
+        for start in range(0, len(piece), RECORD_SIZE):
+            plain = piece[start : start + RECORD_SIZE]
+            size = len(plain) + TAG_SIZE
+            if used + size > len(buffer):
+                yield Batch(records, buffer[:used])
+                records = []
+                used = 0
+            records.append((plain, buffer[used : used + size]))
+            used += size
+    if records:
+        yield Batch(records, buffer[:used])

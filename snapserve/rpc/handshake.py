@@ -26,7 +26,7 @@ from snapserve.rpc.messages import Failure, Tagged
 from snapserve.rpc.peer_connection import LONGEST_MESSAGE, SILENCE_SECONDS, PeerConnection, PeerError
 from snapserve.rpc.trust import TOKEN_ADVICE, Plaintext, Trust
 
-VERSION = 3
+VERSION = 4
 """Of everything that hosts send each other."""
 LONGEST_UNAUTHENTICATED = 1 << 10
 # Every release must be able to read the version, and the first ones expect 16 bytes between a header and its body.

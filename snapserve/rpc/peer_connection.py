@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import msgspec
 
-from snapserve.buffers import after
+from snapserve.buffers import after, neighbours
 from snapserve.errors import SnapserveError, error_for
 from snapserve.rpc import bulk_cipher, framing
 from snapserve.rpc.bulk_cipher import BulkCipher
@@ -85,16 +85,8 @@ class FileRange(NamedTuple):
     offset: int
     size: int
 
-
-def _joined(ranges: Iterable[FileRange]) -> list[FileRange]:
-    joined: list[FileRange] = []
-    for each in ranges:
-        last = joined[-1] if joined else None
-        if last and (last.descriptor, last.offset + last.size) == (each.descriptor, each.offset):
-            joined[-1] = last._replace(size=last.size + each.size)
-        else:
-            joined.append(each)
-    return joined
+    def is_followed_by(self, other: "FileRange") -> bool:
+        return other.descriptor == self.descriptor and other.offset == self.offset + self.size
 
 
 @dataclass(frozen=True)
@@ -189,24 +181,25 @@ class PeerConnection:
             return
         cipher = BulkCipher()
         self.write(encode(message) + cipher.key)
-        for record in bulk_cipher.records(pieces):
-            encrypted = self._bulk_buffer[: len(record) + bulk_cipher.TAG_SIZE]
-            cipher.encrypt(record, encrypted)
-            self._transfer(encrypted, self.socket.send)
+        for batch in bulk_cipher.batches(pieces, self._bulk_buffer):
+            for plain, encrypted in batch.records:
+                cipher.encrypt(plain, encrypted)
+            self._transfer(batch.encrypted, self.socket.send)
 
     def send_from_files(self, message: msgspec.Struct, ranges: Sequence[FileRange]) -> None:
         """As `send_bulk` on a trusted network, without a copy. The files must not change afterwards."""
         assert self.plaintext is Plaintext.BULK
         self.write(encode(message))
-        for each in _joined(ranges):
-            self._repeat(each.size, functools.partial(self._send_rest_of, each))
+        for group in neighbours(ranges, FileRange.is_followed_by):
+            whole = group[0]._replace(size=sum(each.size for each in group))
+            self._repeat(whole.size, functools.partial(self._send_rest_of, whole))
 
     def _send_rest_of(self, whole: FileRange, done: int) -> int:
         return os.sendfile(self.socket.fileno(), whole.descriptor, whole.offset + done, whole.size - done)
 
     @functools.cached_property
     def _bulk_buffer(self) -> memoryview:
-        return memoryview(bytearray(bulk_cipher.RECORD_SIZE + bulk_cipher.TAG_SIZE))
+        return memoryview(bytearray(bulk_cipher.BATCH_SIZE))
 
     def _send_plaintext(self, pieces: Sequence[memoryview]) -> None:
         with as_peer_errors(self.peer), contextlib.suppress(BlockingIOError):
@@ -262,11 +255,11 @@ class PeerConnection:
             self._fill_from_socket(pieces)
             return
         cipher = BulkCipher(self.read(bulk_cipher.KEY_SIZE))
-        for record in bulk_cipher.records(pieces):
-            encrypted = self._bulk_buffer[: len(record) + bulk_cipher.TAG_SIZE]
-            self._transfer(encrypted, self._read_plaintext)
-            if not cipher.decrypt(encrypted, record):
-                raise PeerError(f"Bytes from {self.peer} were changed on their way.")
+        for batch in bulk_cipher.batches(pieces, self._bulk_buffer):
+            self._transfer(batch.encrypted, self._read_plaintext)
+            for plain, encrypted in batch.records:
+                if not cipher.decrypt(encrypted, plain):
+                    raise PeerError(f"Bytes from {self.peer} were changed on their way.")
 
     def _fill_from_socket(self, pieces: Sequence[memoryview]) -> None:
         while pieces and self._from_socket.pending:

@@ -17,10 +17,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from snapserve.buffers import neighbours
 from snapserve.errors import SnapserveError
 from snapserve.memory.device import Digests, Numbers
 from snapserve.memory.pages import Mapping as Memory
-from snapserve.memory.pages import view
+from snapserve.memory.pages import round_up, view
 from snapserve.snapshot import leases
 from snapserve.snapshot.manifest import CHUNK, CHUNK_NAME
 from snapserve.snapshot.packs import ChunkIndex, list_packs
@@ -28,6 +29,7 @@ from snapserve.snapshot.store import Store
 
 _OFFSET_BITS = 44  # A place is a descriptor and an offset in one word, so that nobody sees half of a change.
 _ROW = 8 + CHUNK_NAME.itemsize
+_SHORTEST_PAUSE = 0.0005
 _LONGEST_PAUSE = 0.02
 
 
@@ -169,23 +171,25 @@ class ArrivingChunks:
         self._held.close()
 
     def read(self, offset: int, address: int, size: int) -> int:
-        at = offset
-        while at < offset + size:
-            chunk, within = divmod(at, CHUNK)
-            length = min(CHUNK - within, offset + size - at)
-            self._read_chunk(chunk, within, view(address + at - offset, length))
-            at += length
+        done = 0
+        while done < size:
+            done += self._read_some(*divmod(offset + done, CHUNK), view(address + done, size - done))
         return size
 
-    def _read_chunk(self, chunk: int, within: int, out: memoryview) -> None:
-        row, pause = self._rows[chunk], 1e-4
+    def _read_some(self, chunk: int, within: int, out: memoryview) -> int:
+        """Read a chunk once it has come, with those that lie right behind it. Returns how much was read."""
+        rows = self._rows[chunk : chunk + round_up(within + len(out), CHUNK) // CHUNK]
+        pause = _SHORTEST_PAUSE
         while self._stored is None:
-            place = int(self._places[row])
-            if place and (descriptor := self._theirs((place >> _OFFSET_BITS) - 1)) is not None:
-                os.preadv(descriptor, [out], place % (1 << _OFFSET_BITS) + within)
+            places = self._places[rows].tolist()
+            first = places[0]
+            if first and (descriptor := self._theirs((first >> _OFFSET_BITS) - 1)) is not None:
+                together = neighbours(places, lambda place, following: following == place + CHUNK)[0]
+                piece = out[: len(together) * CHUNK - within]
+                os.preadv(descriptor, [piece], first % (1 << _OFFSET_BITS) + within)
                 # A slot of the ring is used again only after its chunk has been given its place in a pack.
-                if self._places[row] == place:
-                    return
+                if self._places[rows[: len(together)]].tolist() == together:
+                    return len(piece)
             elif self._unwanted.is_set():
                 raise SnapserveError("The image is no longer wanted.")
             elif pause == _LONGEST_PAUSE and not self._arrival.goes_on:
@@ -195,7 +199,9 @@ class ArrivingChunks:
         descriptors, pack, offset = self._stored
         if (descriptor := descriptors[pack[chunk]]) is None:
             raise SnapserveError("The transfer of the image ended before all of it had arrived. Fetch it again.")
-        os.preadv(descriptor, [out], int(offset[chunk]) + within)
+        piece = out[: CHUNK - within]
+        os.preadv(descriptor, [piece], int(offset[chunk]) + within)
+        return len(piece)
 
     def _theirs(self, descriptor: int) -> int | None:
         """Open one of the receiver's files. Once the notice is down, its number may mean another."""

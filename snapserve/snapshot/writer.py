@@ -164,7 +164,7 @@ class ImageWriter:
                 on_written(locations)
 
         self._writes.append(self._pool.submit(store))
-        self._finish_writes(2 * self._threads)
+        self.finish_writes(2 * self._threads)
 
     def _open_pack(self) -> packs.NewPack:
         if self._pack is None:
@@ -172,13 +172,14 @@ class ImageWriter:
             self._held.callback(self._pack.close)
         return self._pack
 
-    def _finish_writes(self, keep: int) -> None:
+    def finish_writes(self, keep: int) -> None:
+        """Wait until no more than `keep` of the calls to `put` are unfinished."""
         while len(self._writes) > keep:
             self._writes.popleft().result()
 
     def flush(self) -> None:
         """Make every chunk added so far durable and findable."""
-        self._finish_writes(0)
+        self.finish_writes(0)
         if self._pack:
             self._pack.publish()
             self._pack = None

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import kinds
 from tests.checkpoints import llama_tensors, write_llama
 from tests.images import engine_names
 from tests.plugin.engines import generate, miss_then_hit, run
@@ -34,11 +35,11 @@ def test_an_fp8_checkpoint_with_an_fp8_kv_cache(store, tmp_path):
     miss_then_hit(model, kv_cache_dtype="fp8")
 
 
-def test_a_kernel_that_cannot_take_processed_weights_gets_the_source_image(store, tiny):
-    settings = {"quantization": "fp8", "environment": {"VLLM_DISABLED_KERNELS": "CutlassFP8ScaledMMLinearKernel"}}
-    expected = run(tiny, "auto", **settings).output
+def test_a_kernel_that_cannot_take_processed_weights_gets_the_source_image(store, tmp_path):
+    model = kinds.write(kinds.KINDS["awq"], tmp_path / "awq")
+    expected = run(model, "auto", dtype="float16").output
     for place in ("the checkpoint", "the source image"):
-        result = run(tiny, **settings)
+        result = run(model, dtype="float16")
         assert f"Loading from {place}" in result.said and result.output == expected
     assert "cannot take weights that are already processed" in result.said
     assert "Used rank0" in result.said and len(engine_names(store)) == 1

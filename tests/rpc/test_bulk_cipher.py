@@ -1,6 +1,6 @@
 """`tests/multicast/test_encryption.py` looks at a real link."""
 
-from snapserve.rpc.bulk_cipher import RECORD_SIZE, TAG_SIZE, BulkCipher, records
+from snapserve.rpc.bulk_cipher import RECORD_SIZE, TAG_SIZE, BulkCipher, batches
 
 TEXTS = [b"one record", b"one record", b"the third"]
 
@@ -35,4 +35,6 @@ def test_a_record_that_is_changed_moved_or_replayed_is_refused():
 
 def test_a_record_never_spans_two_buffers():
     pieces = [memoryview(bytes(size)) for size in (5, 2 * RECORD_SIZE + 1, 0, 7)]
-    assert list(map(len, records(pieces))) == [5, RECORD_SIZE, RECORD_SIZE, 1, 7]
+    found = list(batches(pieces, memoryview(bytearray(2 * RECORD_SIZE))))
+    assert [[len(plain) for plain, _ in batch.records] for batch in found] == [[5, RECORD_SIZE], [RECORD_SIZE, 1, 7]]
+    assert [len(batch.encrypted) for batch in found] == [RECORD_SIZE + 5 + 2 * TAG_SIZE, RECORD_SIZE + 8 + 3 * TAG_SIZE]
