@@ -73,6 +73,7 @@ def transfer(source: str, image: str, folder: Path, gpu: str | None, receivers: 
             mover = processes.Process(target=push_image, args=(source, image, addresses, Trust.configured()))
         mover.start()
         running.callback(mover.join)
+        running.callback(mover.kill)  # The clock has stopped, and the stores are not kept.
         return asyncio.run(fill_as_it_arrives(Store(roots[-1]), image, gpu))
 
 

@@ -33,6 +33,7 @@ class _Chunks:
     """
 
     run_length = 8
+    on_landed = None
 
     def __init__(self, address: int, size: int) -> None:
         self.closing = contextlib.ExitStack()

@@ -171,7 +171,7 @@ class ChunkCache:
         return FileRange(*(self._pinned.get(chunk) or self.location(chunk)), int(self.table.sizes[chunk]))
 
     def file_ranges(self, chunks: Sequence[int]) -> list[FileRange]:
-        """Where the first of these stored chunks lie in memory, for the kernel to send without a copy.
+        """Where the first of these stored chunks lie in memory, so that they can be sent without a slot.
 
         Only their receiver verifies them. So each is given once, and one that is asked for again goes through a slot.
         """

@@ -15,7 +15,8 @@ from snapserve.snapshot.image import aligned_buffer
 from snapserve.snapshot.manifest import CHUNK
 from snapserve.snapshot.writer import ImageWriter, Location
 
-THREADS = max(core_count() // 2, 4)
+THREADS = 6
+"""Writes to one pack take turns in the kernel, so more threads would gain little."""
 _DURABLE_SECONDS = 5  # What a crash loses, where that does not make more than _MOST_PACKS.
 _MOST_PACKS = 64
 

@@ -8,9 +8,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+import xxhash
 
 from snapserve import metrics
 from snapserve.errors import DamagedError, InputError, NotFoundError, SnapserveError
@@ -31,13 +32,13 @@ from snapserve.snapshot.manifest import CHUNK
 from snapserve.snapshot.store import Store
 from snapserve.snapshot.writer import ImageWriter
 
-MOST_LANES = 8
+MOST_LANES = 10
 # Each lane delays every chunk by its share of the link, so there are more only where the CPU or latency is the limit.
 _RATE_FOR_A_LANE = 200e6
 # A long run saves CPU time, but a relay passes it on only when all of it has come. So it takes the link this long.
 _RUN_SECONDS = 0.004
 # Beyond this the CPU is the limit, and an engine that waits for the chunks comes before the disk.
-_RATE_THAT_NEEDS_THE_CPU = 3e9
+_RATE_THAT_NEEDS_THE_CPU = 2e9
 _CHECK_SECONDS = 0.05
 _FIRST_CHECK_SECONDS = 0.01
 _ENOUGH_FOR_A_RATE = 8 * CHUNK
@@ -62,6 +63,7 @@ class _Lane:
     run_length: int = 1
     is_forgeable: bool = True
     """Whether somebody without the token could change its bytes."""
+    _checksums: list[bytes] = field(default_factory=list)
 
     def next_run(self, most: int) -> list[int]:
         schedule = self.fetch.schedule
@@ -73,7 +75,12 @@ class _Lane:
             return [first, *itertools.takewhile(functools.partial(schedule.take_also, self), following)]
 
     def arrived(self, chunks: list[int], slots: list[int]) -> None:
-        self.fetch.accept(self, chunks, slots)
+        checksums = self._checksums
+        self._checksums = []
+        self.fetch.accept(self, chunks, slots, checksums)
+
+    def on_landed(self, data: memoryview) -> None:
+        self._checksums.append(xxhash.xxh3_128_digest(data))
 
     def lacking(self, chunk: int) -> None:
         with self.fetch.lock:
@@ -323,12 +330,18 @@ class PeerFetch:
         if is_new:
             metrics.FAILURES.add(1, "transfer", home=self._cache.store.root)
 
-    def accept(self, lane: _Lane, chunks: list[int], slots: list[int]) -> None:
-        """Verify a run, and pass it on to the next host, to engines and to the disk."""
+    def accept(self, lane: _Lane, chunks: list[int], slots: list[int], checksums: list[bytes]) -> None:
+        """Verify a run, and pass it on to the next host, to engines and to the disk.
+
+        `checksums` are those of its bytes, if the lane has computed them.
+        """
         cache = self._cache
         assert self._chunk_writer is not None
-        matches = cache.matches_name if lane.is_forgeable else cache.matches_checksum
-        verdicts = list(map(matches, chunks, map(cache.bytes_in, slots, chunks)))
+        if checksums and not lane.is_forgeable:
+            verdicts = [found == cache.table.checksum(chunk) for chunk, found in zip(chunks, checksums, strict=True)]
+        else:
+            matches = cache.matches_name if lane.is_forgeable else cache.matches_checksum
+            verdicts = list(map(matches, chunks, map(cache.bytes_in, slots, chunks)))
         kept = ArrivedRun([], [], are_names_checked=lane.is_forgeable)
         with self.lock:
             for chunk, slot, is_intact in zip(chunks, slots, verdicts, strict=True):

@@ -17,7 +17,7 @@ from snapserve.multicast.messages import Cancel, Got, Have, Lacking, Open, Opene
 from snapserve.multicast.rail_trials import ReceivingRdma, Terms
 from snapserve.multicast.rdma import RailFailed
 from snapserve.multicast.transport import RDMA, TCP, FileRanges, NoRdma, Slots, Tcp, Transport
-from snapserve.rpc.peer_connection import PeerConnection, PeerError
+from snapserve.rpc.peer_connection import OnLanded, PeerConnection, PeerError
 from snapserve.rpc.trust import Plaintext
 
 logger = logging.getLogger("snapserve")
@@ -35,6 +35,10 @@ class ChunkSink(Protocol):
     @property
     def run_length(self) -> int:
         """How many chunks to ask for together."""
+
+    @property
+    def on_landed(self) -> OnLanded | None:
+        """For a sink that hashes each chunk. Over TCP it is called for a whole run, and then `arrived` is."""
 
     def next_run(self, most: int) -> list[int]:
         """The chunks to ask for next. It gives none if there is nothing for this lane now."""
@@ -230,7 +234,7 @@ def _receive_chunks(connection: PeerConnection, slots: Slots, transport: Transpo
                 for _ in _until_stalled(connection):
                     if empty := slots.borrow_empty(len(chunks), 0 if begun else 0.1):
                         begun.append((chunks, empty))
-                        if transport.begin(answer, empty, chunks):
+                        if transport.begin(answer, empty, chunks, sink.on_landed):
                             break
                         slots.release(begun.pop()[1])
                     if begun:

@@ -16,7 +16,7 @@ from snapserve.multicast.cards import Card
 from snapserve.multicast.messages import Got, Have, RdmaEndpoint
 from snapserve.multicast.transport import RDMA, NoRdma, Slots
 from snapserve.multicast.verbs import verbs
-from snapserve.rpc.peer_connection import SILENCE_SECONDS, PeerConnection, PeerError
+from snapserve.rpc.peer_connection import SILENCE_SECONDS, OnLanded, PeerConnection, PeerError
 from snapserve.snapshot.manifest import CHUNK
 
 _PROBE = 8192  # It fills whole packets, so a switch with too small an MTU fails the trial.
@@ -219,7 +219,7 @@ class Rdma:
             self._unpin(slots)
             self._slots.release(slots)
 
-    def begin(self, have: Have, slots: list[int], chunks: list[int]) -> bool:
+    def begin(self, have: Have, slots: list[int], chunks: list[int], on_landed: OnLanded | None) -> bool:
         places = self._places(have)
         regions = self._pin(slots)
         if len(regions) < len(slots):

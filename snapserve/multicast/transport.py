@@ -7,8 +7,7 @@ from typing import Protocol
 from snapserve.errors import InputError
 from snapserve.multicast import compression
 from snapserve.multicast.messages import Got, Have
-from snapserve.rpc.peer_connection import FileRange, PeerConnection, PeerError
-from snapserve.rpc.trust import Plaintext
+from snapserve.rpc.peer_connection import FileRange, OnLanded, PeerConnection, PeerError
 
 AUTO = "auto"
 TCP = "tcp"
@@ -65,8 +64,11 @@ class Transport(Protocol):
 
     def on_got(self, message: Got) -> None: ...
 
-    def begin(self, have: Have, slots: list[int], chunks: list[int]) -> bool:
-        """Start receiving the chunks of a `Have`. False if that must be tried again."""
+    def begin(self, have: Have, slots: list[int], chunks: list[int], on_landed: OnLanded | None) -> bool:
+        """Start receiving the chunks of a `Have`. False if that must be tried again.
+
+        TCP calls `on_landed` for each chunk. RDMA does not, because its bytes pass through no core.
+        """
 
     def finish(self) -> None:
         """Wait until the oldest run that was begun has arrived."""
@@ -76,7 +78,7 @@ class Transport(Protocol):
 
 
 class Tcp:
-    """Encrypted, or on a trusted network straight between the socket and the slots."""
+    """Encrypted, unless the network is trusted."""
 
     name = TCP
 
@@ -91,7 +93,7 @@ class Tcp:
         self._connection = connection
         self._slots = slots
         self._compressed = compressed
-        self._file_ranges = file_ranges if connection.plaintext is Plaintext.BULK else None
+        self._file_ranges = file_ranges
 
     def send_from_files(self, chunks: list[int]) -> int:
         """Send as many of the first chunks as need no slot, and return that number."""
@@ -117,10 +119,10 @@ class Tcp:
     def on_got(self, message: Got) -> None:
         pass
 
-    def begin(self, have: Have, slots: list[int], chunks: list[int]) -> bool:
+    def begin(self, have: Have, slots: list[int], chunks: list[int], on_landed: OnLanded | None) -> bool:
         pieces = list(map(self._slots.bytes_in, slots, chunks))
         if not have.compressed_sizes:
-            self._connection.read_bulk(pieces)
+            self._connection.read_bulk(pieces, on_landed)
             return True
         if len(have.compressed_sizes) != len(pieces):
             raise PeerError(f"{self._connection.peer} did not give the size of each compressed chunk.")
@@ -128,6 +130,8 @@ class Tcp:
         self._connection.read_bulk(compressed)
         for data, piece in zip(compressed, pieces, strict=True):
             compression.decompress_into(data, piece)
+            if on_landed:
+                on_landed(piece)
         return True
 
     def finish(self) -> None:

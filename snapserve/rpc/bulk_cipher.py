@@ -14,8 +14,9 @@ KEY_SIZE = 32
 TAG_SIZE = 16
 RECORD_SIZE = 1 << 20
 """The most bytes in a record, without its tag."""
-BATCH_SIZE = 4 * (RECORD_SIZE + TAG_SIZE)
-"""The most bytes in one call into the kernel."""
+RECORDS_AT_ONCE = 2
+"""In one call into the kernel. Each call costs a handover of the GIL, but more would fall out of the core's cache."""
+BATCH_SIZE = RECORDS_AT_ONCE * (RECORD_SIZE + TAG_SIZE)
 _NONCE_SIZE = 12
 
 

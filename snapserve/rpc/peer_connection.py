@@ -26,6 +26,8 @@ from snapserve.rpc.messages import Failure
 from snapserve.rpc.trust import Plaintext
 
 Expected = TypeVar("Expected")
+OnLanded = Callable[[memoryview], None]
+"""Is given each piece, of up to one record, while the core's cache still has it."""
 SILENCE_SECONDS = 5.0
 """A peer that sends or takes nothing for this long counts as hung."""
 LONGEST_MESSAGE = 1 << 20
@@ -179,23 +181,42 @@ class PeerConnection:
         if self.plaintext is Plaintext.BULK:
             self._send_plaintext([self._encrypt(memoryview(encode(message))), *pieces])
             return
+        self._send_encrypted(self._begin_encrypted(message), pieces)
+
+    def _begin_encrypted(self, message: msgspec.Struct) -> BulkCipher:
         cipher = BulkCipher()
         self.write(encode(message) + cipher.key)
+        return cipher
+
+    def _send_encrypted(self, cipher: BulkCipher, pieces: Sequence[memoryview]) -> None:
         for batch in bulk_cipher.batches(pieces, self._bulk_buffer):
             for plain, encrypted in batch.records:
                 cipher.encrypt(plain, encrypted)
             self._transfer(batch.encrypted, self.socket.send)
 
     def send_from_files(self, message: msgspec.Struct, ranges: Sequence[FileRange]) -> None:
-        """As `send_bulk` on a trusted network, without a copy. The files must not change afterwards."""
-        assert self.plaintext is Plaintext.BULK
-        self.write(encode(message))
-        for group in neighbours(ranges, FileRange.is_followed_by):
-            whole = group[0]._replace(size=sum(each.size for each in group))
-            self._repeat(whole.size, functools.partial(self._send_rest_of, whole))
+        """As `send_bulk`, for pieces of up to one record each. The files must not change afterwards."""
+        if self.plaintext is Plaintext.BULK:
+            self.write(encode(message))
+            for group in neighbours(ranges, FileRange.is_followed_by):
+                whole = group[0]._replace(size=sum(each.size for each in group))
+                self._repeat(whole.size, functools.partial(self._send_rest_of, whole))
+            return
+        cipher = self._begin_encrypted(message)
+        for group in neighbours(ranges, FileRange.is_followed_by, bulk_cipher.RECORDS_AT_ONCE):
+            pieces = [buffer[: each.size] for buffer, each in zip(self._file_buffers, group, strict=False)]
+            with as_peer_errors(self.peer):
+                # A short read would leave another chunk's bytes in the buffer.
+                if os.preadv(group[0].descriptor, pieces, group[0].offset) < sum(map(len, pieces)):
+                    raise OSError("a file has been cut short")
+            self._send_encrypted(cipher, pieces)
 
     def _send_rest_of(self, whole: FileRange, done: int) -> int:
         return os.sendfile(self.socket.fileno(), whole.descriptor, whole.offset + done, whole.size - done)
+
+    @functools.cached_property
+    def _file_buffers(self) -> list[memoryview]:
+        return [memoryview(bytearray(bulk_cipher.RECORD_SIZE)) for _ in range(bulk_cipher.RECORDS_AT_ONCE)]
 
     @functools.cached_property
     def _bulk_buffer(self) -> memoryview:
@@ -249,10 +270,10 @@ class PeerConnection:
             pieces.append(piece)
         return b"".join(pieces)
 
-    def read_bulk(self, pieces: Sequence[memoryview]) -> None:
+    def read_bulk(self, pieces: Sequence[memoryview], on_landed: OnLanded | None = None) -> None:
         """Fill buffers of the same sizes as those that `send_bulk` was given. Its message must have been received."""
         if self.plaintext is Plaintext.BULK:
-            self._fill_from_socket(pieces)
+            self._read_unencrypted_bulk(pieces, on_landed)
             return
         cipher = BulkCipher(self.read(bulk_cipher.KEY_SIZE))
         for batch in bulk_cipher.batches(pieces, self._bulk_buffer):
@@ -260,6 +281,18 @@ class PeerConnection:
             for plain, encrypted in batch.records:
                 if not cipher.decrypt(encrypted, plain):
                     raise PeerError(f"Bytes from {self.peer} were changed on their way.")
+                if on_landed:
+                    on_landed(plain)
+
+    def _read_unencrypted_bulk(self, pieces: Sequence[memoryview], on_landed: OnLanded | None) -> None:
+        if on_landed is None:
+            self._fill_from_socket(pieces)
+            return
+        for start in range(0, len(pieces), bulk_cipher.RECORDS_AT_ONCE):
+            few = pieces[start : start + bulk_cipher.RECORDS_AT_ONCE]
+            self._fill_from_socket(few)
+            for piece in few:
+                on_landed(piece)
 
     def _fill_from_socket(self, pieces: Sequence[memoryview]) -> None:
         while pieces and self._from_socket.pending:

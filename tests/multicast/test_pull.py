@@ -129,6 +129,7 @@ def test_the_chunks_of_a_faulty_holder_come_from_another(store, source, holders,
         return len(chunks) if fault == "corrupts" else 0
 
     monkeypatch.setattr(Tcp, "send", send)
+    monkeypatch.setattr(Tcp, "send_from_files", lambda *_: 0)
     before_answer[HOSTS[1]] = lambda _: has_failed.wait(0.02)
     assert fetch_from(store, holders[:2]).served == {holders[1]: SIZE}
     assert has(store, source)

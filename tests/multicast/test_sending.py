@@ -104,9 +104,10 @@ def test_only_cached_weights_on_a_trusted_network_go_without_a_copy(
     assert expected <= sum(sent) <= expected + len("{}") * bool(expected)
 
 
-def test_a_damaged_chunk_that_went_without_a_copy_is_not_stored(store, source, monkeypatch):
+@EITHER_TRUST
+def test_a_damaged_chunk_that_its_sender_did_not_check_is_not_stored(store, source, monkeypatch, trust):
     monkeypatch.setattr(DataFile, "is_in_memory", lambda *_: True)
     damage(source, 2)
     with pytest.raises(DamagedError, match="sound copy of t2"):
-        fetch(store, source, TRUSTING)
+        fetch(store, source, trust)
     assert not store.lookup("m")

@@ -12,7 +12,7 @@ from snapserve.migration import kv_lanes
 from snapserve.migration.kv_buffer import KVBuffer
 from snapserve.migration.messages import LONGEST_ORDER, BufferContents, Reply
 from snapserve.multicast import chunk_cache, pace, pull
-from snapserve.multicast.fetch import PeerFetch
+from snapserve.multicast.fetch import PeerFetch, _Lane
 from snapserve.multicast.messages import LONGEST_RUN
 from snapserve.multicast.node import Node
 from snapserve.rpc import handshake
@@ -140,15 +140,20 @@ def test_a_damaged_chunk_comes_from_another_holder_or_is_named(source, empty, tm
 
 
 def test_bytes_that_change_on_the_way_are_not_passed_on(source, empty, monkeypatch):
-    real, spoilt = PeerFetch.accept, []
+    accept, on_landed, spoilt = PeerFetch.accept, _Lane.on_landed, []
 
-    def after_a_flip(self, lane, chunks, slots):
-        for data in map(self._cache.bytes_in, slots, chunks):
-            if len(data) == 4097 and not spoilt:
-                spoilt.append(data)
-                data[9] ^= 1
-        real(self, lane, chunks, slots)
+    def flip_once(data):
+        if len(data) == 4097 and not spoilt:
+            spoilt.append(data)
+            data[9] ^= 1
+        return data
 
+    def after_a_flip(self, lane, chunks, slots, checksums):
+        list(map(flip_once, map(self._cache.bytes_in, slots, chunks)))
+        accept(self, lane, chunks, slots, checksums)
+
+    # Over TCP a chunk is hashed as it lands, and over RDMA when its run is accepted.
+    monkeypatch.setattr(_Lane, "on_landed", lambda lane, data: on_landed(lane, flip_once(data)))
     monkeypatch.setattr(PeerFetch, "accept", after_a_flip)
     with nodes(empty[:2], HOSTS[1:]) as targets:
         first, second = send(source, targets, listen=[f"{HOSTS[0]}:0"], transport=TRANSPORT)

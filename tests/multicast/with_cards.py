@@ -147,11 +147,11 @@ def test_a_peer_cannot_read_the_memory_of_another_transfer(tmp_path):
             return transport, connection.receive(Have)
 
         (own, offered), (other, _), (slot,) = open_lane("one"), open_lane("another"), cache.borrow_empty(1, 0)
-        other.begin(offered, [slot], [1])
+        other.begin(offered, [slot], [1], None)
         with pytest.raises(PeerError, match="failed with status"):
             other.finish()
         assert not any(cache.bytes_in(slot, 1)[:4096])
-        own.begin(offered, [slot], [1])
+        own.begin(offered, [slot], [1], None)
         own.finish()
         assert cache.matches_name(1, cache.bytes_in(slot, 1))
 
