@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -145,6 +145,20 @@ def write(kind: Kind, folder: Path) -> Path:
         saved = transformers.LlavaProcessor(pictures, saved, image_token=_IMAGE, chat_template=_TEMPLATE, **eyes)
     saved.save_pretrained(folder)
     return folder
+
+
+def with_eagle_head(kind: Kind, folder: Path) -> Kind:
+    """Write an EAGLE head for a Llama into `folder`, and return the kind with that draft."""
+    weights = write(Kind("llama", {"num_hidden_layers": 1}), folder) / "model.safetensors"
+    llama = safetensors.torch.load(weights.read_bytes())
+    # A head uses the target's embeddings and output layer, and its first layer has no norm before it.
+    layer = {name: each for name, each in llama.items() if ".layers." in name and "input_layernorm" not in name}
+    head = {name.removeprefix("model."): each for name, each in layer.items()}
+    width = _SHAPE["hidden_size"]
+    head["fc.weight"] = 0.05 * torch.randn(width, 2 * width, dtype=torch.bfloat16)
+    safetensors.torch.save_file(head, weights, {"format": "pt"})
+    draft = {"method": "eagle", "model": str(folder), "num_speculative_tokens": 2}
+    return replace(kind, settings=kind.settings | {"speculative_config": draft})
 
 
 def _quantise(folder: Path, method: str) -> None:

@@ -90,11 +90,7 @@ class _Load:
         self._prefix = prefix
         self._device = upstream.device_of(config)
         self._part = _part_name(config)
-        speculative = config.speculative_config
-        is_draft = bool(prefix) or model_config is not config.model_config
-        role = messages.TARGET
-        if speculative and (is_draft or model_config is speculative.draft_model_config):
-            role = "draft"
+        role = "draft" if upstream.is_draft(config, model_config, prefix) else messages.TARGET
         self._settings = key.settings(config, model_config, prefix, role)
         self._agent = agent_connection.find(role, self._part, self._device)
         self._needs_canary = self._agent is not None and role == messages.TARGET

@@ -168,6 +168,17 @@ def returning_freed_memory(config: VllmConfig) -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
+def is_draft(config: VllmConfig, model_config: ModelConfig, prefix: str) -> bool:
+    """Whether the model that is being loaded is the draft of speculative decoding."""
+    speculative = config.speculative_config
+    if speculative is None:
+        return False
+    if prefix or model_config is not config.model_config:
+        return True
+    # A method without a model, such as n-gram, names the target as its draft.
+    return model_config is speculative.draft_model_config and model_config is not speculative.target_model_config
+
+
 def engine_unsupported_reason(config: VllmConfig) -> str | None:
     """Why no engine with these settings can use an engine image."""
     parallel = config.parallel_config

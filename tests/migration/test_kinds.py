@@ -14,11 +14,13 @@ from tests.plugin import engines, stand_in_quantisation
 
 pytestmark = pytest.mark.vllm
 
-PROMPT, TOKENS = TEXT * 2, 160
+PROMPT = TEXT * 3  # Longer than Qwen3-Next's block of 320 tokens, so that it can hit the prefix cache.
+TOKENS = 160
 SETTINGS = {"max_model_len": 4096, "dtype": "float32", "block_size": 32}
 # One engine has a picture, sliding windows and a method that cannot take processed weights. That saves two starts.
 MORE_SETTINGS = {"llava-on-gemma3": {"quantization": stand_in_quantisation.NAME}}
-ON_A_GPU = ("awq", "gptq", "gpt-oss", "qwen3-moe", "qwen3-moe-fp8", "qwen3-next", "deepseek", "fp8-kv-cache", "n-gram")
+ON_A_GPU = ["awq", "gptq", "gpt-oss", "qwen3-moe", "qwen3-moe-fp8", "qwen3-next", "deepseek", "fp8-kv-cache"]
+ON_A_GPU += ["n-gram", "eagle"]
 
 
 def sampling(kind):
@@ -55,6 +57,10 @@ def answer_of(client):
     return list(map(list, zip(tokens, logprobs, strict=True)))
 
 
+def cached_tokens(client):
+    return client.events[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
 def migrated(host, kind, levers=()):
     """An answer that was migrated in its middle, with no token recomputed."""
     for lever in ("slow", *levers):
@@ -71,7 +77,7 @@ def migrated(host, kind, levers=()):
     "name", ["llava-on-gemma3", "mamba2-hybrid", *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_A_GPU)]
 )
 def test_it_is_restored_stands_by_moves_without_recomputing_and_is_checkpointed(name, store, tmp_path):
-    kind = kinds.KINDS[name]
+    kind = kinds.with_eagle_head(kinds.Kind("llama"), tmp_path / "head") if name == "eagle" else kinds.KINDS[name]
     kind = dataclasses.replace(kind, settings=SETTINGS | kind.settings | MORE_SETTINGS.get(name, {}))
     model, use = kinds.write(kind, tmp_path / "model"), functools.partial(plain_answer, kind)
     expected = engines.run(model, "auto", use, first=stand_in_quantisation.register, **kind.settings).output
@@ -92,10 +98,10 @@ def test_it_is_restored_stands_by_moves_without_recomputing_and_is_checkpointed(
         assert without_a_group[:10] == expected[:10] and without_a_group != expected
 
         # In half precision a hit in the prefix cache changes the rounding, so two hits are compared.
-        cold, cached = (answer_of(ask(host, kind, cache_salt="kept")) for _ in range(2))
-        assert cold == expected
+        assert answer_of(ask(host, kind, cache_salt="kept")) == expected
+        cached = answer_of(before := ask(host, kind, cache_salt="kept"))
         host("checkpoint", host.serving.id, "--name", "saved")
         host("stop", "m")
         host.url = host.json("restore", "saved", "--port", 0)["url"]
-        assert answer_of(client := ask(host, kind, cache_salt="kept")) == cached
-        assert client.events[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] >= len(PROMPT) // 2
+        assert answer_of(after := ask(host, kind, cache_salt="kept")) == cached
+        assert cached_tokens(after) == cached_tokens(before) >= len(PROMPT) // 2

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -109,6 +110,25 @@ def test_every_option_that_may_name_a_file_is_stored_refused_or_known_not_to_sha
     refused = {"model", "ssl-keyfile", "ssl-certfile"}
     of_no_answer = {"allowed-local-media-path", "download-dir", "mm-encoder-fp8-scale-save-path", "root-path"}
     assert names - option_files.KINDS.keys() == refused | of_no_answer | {"io-processor-plugin"}
+
+
+def test_the_target_is_told_from_its_draft_also_where_the_method_has_no_model(tmp_path):
+    from vllm.config import ParallelConfig, SpeculativeConfig
+
+    from snapserve_vllm import upstream
+
+    target = upstream.ModelConfig(str(write_llama(tmp_path)))
+    of_target = {"target_model_config": target, "target_parallel_config": ParallelConfig(), "num_speculative_tokens": 2}
+
+    def is_draft(speculative, model, engines_model=target):
+        return upstream.is_draft(SimpleNamespace(speculative_config=speculative, model_config=engines_model), model, "")
+
+    assert not is_draft(SpeculativeConfig(method="ngram", **of_target), target)
+    with_model = SpeculativeConfig(method="draft_model", model=str(tmp_path), **of_target)
+    draft = with_model.draft_model_config
+    assert not is_draft(with_model, target)
+    assert is_draft(with_model, draft)
+    assert is_draft(with_model, draft, engines_model=draft)
 
 
 def test_registering_twice_is_harmless():
