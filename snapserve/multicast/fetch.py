@@ -1,5 +1,6 @@
 """Fetching what one host lacks: the lanes to its upstreams, and the threads that check and store what comes."""
 
+import bisect
 import contextlib
 import functools
 import itertools
@@ -39,6 +40,7 @@ _RATE_FOR_A_LANE = 200e6
 _RUN_SECONDS = 0.004
 # Beyond this the CPU is the limit, and an engine that waits for the chunks comes before the disk.
 _RATE_THAT_NEEDS_THE_CPU = 2e9
+_LOOKAHEAD = 4 * LONGEST_RUN  # As many chunks as a lane can be waiting for.
 _CHECK_SECONDS = 0.05
 _FIRST_CHECK_SECONDS = 0.01
 _ENOUGH_FOR_A_RATE = 8 * CHUNK
@@ -48,7 +50,7 @@ _MOST_NOTES = 8
 
 
 def run_length(rate: float) -> int:
-    """How many chunks to ask for together from an upstream that sends this many bytes a second."""
+    """How many chunks of full size to ask for together from an upstream that sends this many bytes a second."""
     return min(max(math.ceil(rate * _RUN_SECONDS / CHUNK), 1), LONGEST_RUN)
 
 
@@ -60,10 +62,16 @@ class _Lane:
     connection: PeerConnection | None = None
     is_dropped: bool = False
     transport: str = ""
-    run_length: int = 1
+    run_size: int = CHUNK
     is_forgeable: bool = True
     """Whether somebody without the token could change its bytes."""
     _checksums: list[bytes] = field(default_factory=list)
+    _coming_chunk_size: int = CHUNK
+    """The mean of the next few. Compile caches have thousands of small chunks."""
+
+    @property
+    def run_length(self) -> int:
+        return min(self.run_size // self._coming_chunk_size, LONGEST_RUN, self.fetch.cache.longest_run)
 
     def next_run(self, most: int) -> list[int]:
         schedule = self.fetch.schedule
@@ -71,7 +79,10 @@ class _Lane:
             first = None if self.is_dropped else schedule.take(self)
             if first is None:
                 return []
-            following = range(first + 1, first + most)
+            sizes = self.fetch.cache.table.sizes[first : first + _LOOKAHEAD].tolist()
+            self._coming_chunk_size = sum(sizes) // len(sizes)
+            fitting = bisect.bisect_right(list(itertools.accumulate(sizes[:most])), self.run_size)
+            following = range(first + 1, first + fitting)
             return [first, *itertools.takewhile(functools.partial(schedule.take_also, self), following)]
 
     def arrived(self, chunks: list[int], slots: list[int]) -> None:
@@ -103,7 +114,7 @@ class PeerFetch:
     ) -> None:
         """A pull uses all its upstreams at once. A host in a push uses the first, as the push's plan expects."""
         self._is_pull = is_pull
-        self._cache = cache
+        self.cache = cache
         self._transfer = transfer
         self._images = images
         self._trust = trust
@@ -163,15 +174,15 @@ class PeerFetch:
     def announce(self, store: Store, images: Mapping[str, tuple[str, bytes]]) -> "contextlib.closing[Board]":
         """Let this host's engines read the images as they arrive. Keep it up until they are committed."""
         sender = Sender(next(iter(self._assigned.upstreams), []), self._transfer, self._images)
-        return contextlib.closing(Board(store, self._cache.table.rows["name"], images, sender))
+        return contextlib.closing(Board(store, self.cache.table.rows["name"], images, sender))
 
     def run(self, writer: ImageWriter, board: Board, on_progress: Callable[[], None] | None = None) -> None:
         """Returns when every chunk is verified and durable. On failure, those that arrived are kept."""
-        self._chunk_writer = chunk_writer.ChunkWriter(self._cache, writer, board)
+        self._chunk_writer = chunk_writer.ChunkWriter(self.cache, writer, board)
         stop = threading.Event()
         writing = self._spawn(self._chunk_writer.run)
         checking = self._spawn(
-            lambda: chunk_writer.check_stored(self._cache, board, self._stored, self._on_damaged, stop)
+            lambda: chunk_writer.check_stored(self.cache, board, self._stored, self._on_damaged, stop)
         )
         try:
             self._supervise(checking, on_progress)
@@ -186,8 +197,8 @@ class PeerFetch:
                 thread.join()
             self._chunk_writer.end()
             writing.join()
-            self._cache.is_filling = False
-            metrics.RECEIVED_BYTES.add_all(self._by_transport, self._cache.store.root)
+            self.cache.is_filling = False
+            metrics.RECEIVED_BYTES.add_all(self._by_transport, self.cache.store.root)
         if self._error:
             raise self._error
 
@@ -227,7 +238,7 @@ class PeerFetch:
                     self._raise_if_stuck(now)
                     self._open_lanes(rates)
                     for lane in self._lanes:
-                        lane.run_length = min(run_length(rates.get(lane.upstream, 0)), self._cache.longest_run)
+                        lane.run_size = CHUNK * run_length(rates.get(lane.upstream, 0))
                     self._chunk_writer.gives_way = sum(rates.values()) > _RATE_THAT_NEEDS_THE_CPU
                 else:
                     self._moved_at = now
@@ -258,7 +269,7 @@ class PeerFetch:
                 self._retry_all()
                 return
             raise DamagedError(
-                f"No host in reach has a sound copy of {self._cache.table.owners(chunk)}. "
+                f"No host in reach has a sound copy of {self.cache.table.owners(chunk)}. "
                 "Check the source with `snapserve verify`."
             )
         elif now - self._moved_at > 2 * lanes.STALL_SECONDS:
@@ -290,7 +301,7 @@ class PeerFetch:
                 self._lanes[lane] = self._spawn(functools.partial(self._run_lane, lane), daemon=True)
 
     def _run_lane(self, lane: _Lane) -> None:
-        cache = self._cache
+        cache = self.cache
         requested = self._assigned.transport
         try:
             with handshake.connect(lane.address, self._trust) as connection:
@@ -328,14 +339,14 @@ class PeerFetch:
                 self._reconnect_at[lane.address] = time.monotonic() + _RECONNECT_SECONDS
             self._note(f"stopped fetching from {lane.address}: {error}")
         if is_new:
-            metrics.FAILURES.add(1, "transfer", home=self._cache.store.root)
+            metrics.FAILURES.add(1, "transfer", home=self.cache.store.root)
 
     def accept(self, lane: _Lane, chunks: list[int], slots: list[int], checksums: list[bytes]) -> None:
         """Verify a run, and pass it on to the next host, to engines and to the disk.
 
         `checksums` are those of its bytes, if the lane has computed them.
         """
-        cache = self._cache
+        cache = self.cache
         assert self._chunk_writer is not None
         if checksums and not lane.is_forgeable:
             verdicts = [found == cache.table.checksum(chunk) for chunk, found in zip(chunks, checksums, strict=True)]
@@ -360,7 +371,7 @@ class PeerFetch:
 
     def _count_arrival(self, lane: _Lane, chunk: int, is_intact: bool) -> bool:
         """Returns True for the first intact copy of a chunk."""
-        size = int(self._cache.table.sizes[chunk])
+        size = int(self.cache.table.sizes[chunk])
         self._by_transport["image", lane.transport] += size
         if not is_intact:
             self._received += size
@@ -376,7 +387,7 @@ class PeerFetch:
 
     def _on_damaged(self, chunk: int) -> None:
         with self.lock:
-            self._missing += int(self._cache.table.sizes[chunk])
+            self._missing += int(self.cache.table.sizes[chunk])
             self._note("had a damaged chunk in its store, and fetched it again")
             self.schedule.add(chunk)
             self.lock.notify_all()

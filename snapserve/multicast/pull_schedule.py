@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from snapserve.multicast.schedule import TRIES, Lane, Upstream
-from snapserve.snapshot.manifest import CHUNK
 
 SLOW_AFTER_RUNS = 8
 """A lane is slow once other holders have sent this many of its runs for each open lane while it sent no chunk."""
@@ -207,7 +206,7 @@ class PullSchedule:
 
     def _is_late(self, state: _LaneState) -> bool:
         # Bytes stand in for time. So no speed is slow in itself, and a full disk or a busy CPU here blames nobody.
-        allowed = SLOW_AFTER_RUNS * state.lane.run_length * CHUNK * len(self._lanes)
+        allowed = SLOW_AFTER_RUNS * state.lane.run_size * len(self._lanes)
         return self._sent_by_others(state) - state.waiting_since > allowed
 
     def _sent_by_others(self, state: _LaneState) -> int:

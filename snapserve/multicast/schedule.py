@@ -16,8 +16,8 @@ class Lane(Protocol):
     def upstream(self) -> Upstream: ...
 
     @property
-    def run_length(self) -> int:
-        """How many chunks it asks for together."""
+    def run_size(self) -> int:
+        """How many bytes it asks for together."""
 
 
 class Schedule(Protocol):

@@ -44,27 +44,29 @@ def unpack(source: Image, folder: Path, last: str) -> None:
     """Fill a folder from the engine image of `source` that has one of its name. The file `last` is written last."""
     for _, image in engine.made_from(source):
         with image:
-            if any(_is_in(file, folder) for file in image.header.files):
-                return _write(image, folder, last)
+            files = image.header.files
+            if wanted := [blob for blob, file in enumerate(files) if _is_in(file, folder)]:
+                wanted.sort(key=lambda blob: _inner_path(files[blob]) == last)
+                return _write_files(image, wanted, folder)
     return None
 
 
 def unpack_missing(image: Image, folder: Path, under: str = "") -> bool:
     """Add to a folder what any of an engine image's caches has `under` a path. False if they have nothing there."""
-    wanted = [(blob, file) for blob, file in enumerate(image.header.files) if file.role == ROLE]
-    wanted = [(blob, file) for blob, file in wanted if _inner_path(file).startswith(under)]
-    with image.reader(None) as reader:
-        for blob, file in sorted(wanted, key=lambda item: not _is_in(item[1], folder)):
-            if not (folder / _inner_path(file)).exists():
-                _write_file(file, reader.blob(blob).tobytes(), folder)
+    files = image.header.files
+    wanted = [blob for blob, file in enumerate(files) if file.role == ROLE and _inner_path(file).startswith(under)]
+    # Where several caches have a file, that of this folder's name counts.
+    by_path: dict[str, int] = {}
+    for blob in sorted(wanted, key=lambda blob: not _is_in(files[blob], folder)):
+        by_path.setdefault(_inner_path(files[blob]), blob)
+    _write_files(image, [blob for path, blob in by_path.items() if not (folder / path).exists()], folder)
     return bool(wanted)
 
 
-def _write(image: Image, folder: Path, last: str) -> None:
-    wanted = [(blob, file) for blob, file in enumerate(image.header.files) if _is_in(file, folder)]
+def _write_files(image: Image, blobs: list[int], folder: Path) -> None:
     with image.reader(None) as reader:
-        for blob, file in sorted(wanted, key=lambda item: _inner_path(item[1]) == last):
-            _write_file(file, reader.blob(blob).tobytes(), folder)
+        for blob, chunks in zip(blobs, reader.chunks_of_each(blobs), strict=True):
+            _write_file(image.header.files[blob], b"".join(chunks), folder)
 
 
 def _write_file(file: File, data: bytes, folder: Path) -> None:

@@ -2,8 +2,9 @@
 
 import contextlib
 import io
+import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +18,7 @@ from snapserve.memory.device import Extents, Numbers, Progress, Readable, Target
 from snapserve.memory.files import DataFile
 from snapserve.memory.host import HOST
 from snapserve.memory.pages import PAGE
+from snapserve.memory.windows import in_pages
 from snapserve.snapshot import arrivals, leases, manifest
 from snapserve.snapshot.manifest import CHUNK, Chunks, Manifest, Part
 from snapserve.snapshot.packs import ChunkIndex, list_packs
@@ -147,12 +149,12 @@ class Image:
 
     def write_files(self, folder: Path, role: str = "model") -> None:
         """Write the files of one role: by default the model's config, tokenizer and the like."""
+        paths = {blob: folder / file.path for blob, file in enumerate(self.header.files) if file.role == role}
         with self.reader(None) as reader:
-            for blob, file in enumerate(self.header.files):
-                if file.role == role:
-                    (folder / file.path).parent.mkdir(parents=True, exist_ok=True)
-                    with (folder / file.path).open("wb") as output:
-                        output.writelines(piece.data for piece in reader.pieces(blob))
+            for path, chunks in zip(paths.values(), reader.chunks_of_each(paths), strict=True):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as output:
+                    output.writelines(chunks)
 
 
 class Reader:
@@ -194,6 +196,26 @@ class Reader:
         span = self._span(blob)
         for start in range(span.start, span.stop, _BATCH):
             yield self._read(slice(start, min(start + _BATCH, span.stop)))
+
+    def chunks_of_each(self, blobs: Iterable[int]) -> Iterator[Iterator[memoryview]]:
+        """Each blob's chunks, verified. Take all of one blob's before the next blob's.
+
+        Small blobs are read together, which is many times faster than reading each.
+        """
+        spans = [range(span.start, span.stop) for span in map(self._span, blobs)]
+        chunks = self._read_in_batches(np.fromiter(itertools.chain.from_iterable(spans), np.int64))
+        return (itertools.islice(chunks, len(span)) for span in spans)
+
+    def _read_in_batches(self, chunks: Numbers) -> Iterator[memoryview]:
+        for start in range(0, len(chunks), _BATCH):
+            batch = chunks[start : start + _BATCH]
+            sizes = self.chunks.size[batch]
+            padded = in_pages(sizes)
+            offsets = np.cumsum(padded) - padded
+            out = aligned_buffer(int(padded.sum()))
+            self.fill(HOST, batch, out.ctypes.data + offsets)
+            for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+                yield out.data[offset : offset + size]
 
     def _span(self, blob: int) -> slice:
         return slice(*np.searchsorted(self.chunks.blob, [blob, blob + 1]).tolist())

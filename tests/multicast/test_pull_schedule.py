@@ -28,7 +28,7 @@ class Holder:
     asked: deque = field(default_factory=deque)
     answers: int = 0
     answers_at: float = 0.0
-    run_length: int = 1
+    run_size: int = CHUNK
 
     def seconds_for(self, chunk):
         if chunk in self.lacks:

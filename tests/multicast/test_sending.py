@@ -11,6 +11,7 @@ from snapserve.errors import DamagedError
 from snapserve.memory.files import DataFile
 from snapserve.memory.pages import view
 from snapserve.multicast import pinned_copies, pull
+from snapserve.multicast.fetch import PeerFetch
 from snapserve.node import agent_server, pinned
 from snapserve.node.agent import Agent
 from snapserve.rpc import channel, server
@@ -111,3 +112,19 @@ def test_a_damaged_chunk_that_its_sender_did_not_check_is_not_stored(store, sour
     with pytest.raises(DamagedError, match="sound copy of t2"):
         fetch(store, source, trust)
     assert not store.lookup("m")
+
+
+def test_small_chunks_travel_in_long_runs_and_large_ones_keep_to_the_links_pace(store, tmp_path, monkeypatch):
+    source = make_image(tmp_path / "source", [*range(1000, 1300), 6 * MIB])
+    runs = []
+    accept = PeerFetch.accept
+
+    def note_run(self, lane, chunks, slots, checksums):
+        runs.append(self.cache.table.sizes[chunks].tolist())
+        accept(self, lane, chunks, slots, checksums)
+
+    monkeypatch.setattr(PeerFetch, "accept", note_run)
+    monkeypatch.setattr("snapserve.multicast.fetch.run_length", lambda rate: 1)
+    fetch(store, source, TRUST)
+    assert len(runs) < 30 and max(map(sum, runs)) == MIB
+    assert has(store, source)

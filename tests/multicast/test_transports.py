@@ -149,7 +149,7 @@ def test_bytes_that_change_on_the_way_are_not_passed_on(source, empty, monkeypat
         return data
 
     def after_a_flip(self, lane, chunks, slots, checksums):
-        list(map(flip_once, map(self._cache.bytes_in, slots, chunks)))
+        list(map(flip_once, map(self.cache.bytes_in, slots, chunks)))
         accept(self, lane, chunks, slots, checksums)
 
     # Over TCP a chunk is hashed as it lands, and over RDMA when its run is accepted.

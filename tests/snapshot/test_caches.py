@@ -41,6 +41,13 @@ def test_caches_move_to_another_folder_with_the_paths_in_tritons_lists(store, so
     assert unpacked(source, there) == files | {"t/__grp__k.json": json.dumps([f"{there}/t/k.cubin"])}
 
 
+def test_many_files_of_all_sizes_come_back_as_they_were(store, source, tmp_path):
+    sizes = [0, 1, 4096, 4097, 0] * 30 + [(3 << 20) + 1, 7] * 12
+    files = {f"{number}": f"{number} ".ljust(size, "x")[:size] for number, size in enumerate(sizes)}
+    save(store, tmp_path / "here/r", files)
+    assert unpacked(source, tmp_path / "there/r") == files
+
+
 def test_each_recipe_replaces_only_its_own_caches_and_none_is_exported(store, source, tmp_path):
     save(store, tmp_path / "first/a", {"old": "1"})
     save(store, tmp_path / "first/ab", {"other": "2"})
