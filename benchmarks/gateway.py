@@ -31,8 +31,9 @@ from benchmarks import routing, servers
 from snapserve.api.gateway import DeploymentRoutes, Route
 from snapserve.gateway.pool import EndpointPool
 from snapserve.gateway.server import Gateway
-from snapserve.migration import messages
-from snapserve.migration.messages import Began, Body, EngineAddress, ResponseHead, Step
+from snapserve.migration import stream_messages
+from snapserve.migration.messages import EngineAddress
+from snapserve.migration.stream_messages import Began, Body, ResponseHead, Step
 from snapserve.notifier import Notifier
 
 _SETTLING_SECONDS, _SECONDS = 2, 5
@@ -50,10 +51,13 @@ class StandIn:
         self._feeds: dict[str, tuple[asyncio.Transport, dict[str, list]]] = {}
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        name, feed = request.headers.get(messages.STREAM_HEADER), request.headers.get(messages.FEED_HEADER)
+        name = request.headers.get(stream_messages.STREAM_HEADER)
+        feed = request.headers.get(stream_messages.FEED_HEADER)
         if request.method == "GET" and not feed:
             return web.json_response({"data": []})
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", messages.FEED_HEADER: feed or ""})
+        response = web.StreamResponse(
+            headers={"Content-Type": "text/event-stream", stream_messages.FEED_HEADER: feed or ""}
+        )
         await response.prepare(request)
         assert request.transport is not None
         first: list = [ResponseHead(200, [("content-type", "text/event-stream")]), Began("0.0", b"")]
@@ -62,8 +66,8 @@ class StandIn:
         elif feed:
             self._feeds[feed] = request.transport, {}
         else:
-            await response.write(messages.encode_frames(first) if name else _EVENT)
-            self._writes[request.transport] = _chunk(messages.encode_frames(_TOKEN) if name else _EVENT)
+            await response.write(stream_messages.encode_frames(first) if name else _EVENT)
+            self._writes[request.transport] = _chunk(stream_messages.encode_frames(_TOKEN) if name else _EVENT)
         return await asyncio.Future()
 
     def step(self) -> None:
@@ -72,7 +76,7 @@ class StandIn:
             transport.write(data)
         for transport, streams in self._feeds.values():
             if streams and not transport.is_closing():
-                transport.write(_chunk(messages.encode_batch(list(streams.items()))))
+                transport.write(_chunk(stream_messages.encode_batch(list(streams.items()))))
                 streams.update(dict.fromkeys(streams, _TOKEN))
 
 

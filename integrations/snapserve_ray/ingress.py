@@ -9,7 +9,7 @@ from snapserve.gateway import routing
 from snapserve.gateway.stream import Stream
 from snapserve.gateway.suspects import Suspects
 from snapserve.migration import events
-from snapserve.migration.messages import Body, ResponseHead
+from snapserve.migration.stream_messages import Body, ResponseHead
 from snapserve.migration.transcript import Outgoing
 from snapserve_ray import calls, upstream_llm
 from snapserve_ray.leases import LeaseHolder, Replicas

@@ -12,17 +12,13 @@ import msgspec
 
 from snapserve.engine import messages
 from snapserve.errors import SnapserveError
-from snapserve.migration.messages import (
+from snapserve.migration.messages import MIGRATION_ROUTE, SECRET_HEADER, EngineCommand, decode, encode
+from snapserve.migration.stream_messages import (
     FEED_HEADER,
     FEED_ROUTE,
-    MIGRATION_ROUTE,
     PREVIOUS_RESPONSE_HEADER,
-    SECRET_HEADER,
     STREAM_HEADER,
-    EngineCommand,
     StoredResponse,
-    decode,
-    encode,
 )
 from snapserve_vllm import counters, upstream
 from snapserve_vllm.adapters import StoredAdapters

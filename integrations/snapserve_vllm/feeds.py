@@ -3,8 +3,8 @@
 import asyncio
 from typing import Any
 
-from snapserve.migration import messages
-from snapserve.migration.messages import FEED_HEADER, Frame
+from snapserve.migration import stream_messages
+from snapserve.migration.stream_messages import FEED_HEADER, Frame
 
 
 class Feed:
@@ -27,7 +27,7 @@ class Feed:
             if batch := self._batch:
                 self._batch = []
                 await self._send(
-                    {"type": "http.response.body", "body": messages.encode_batch(batch), "more_body": True}
+                    {"type": "http.response.body", "body": stream_messages.encode_batch(batch), "more_body": True}
                 )
 
     async def serve(self, receive: Any) -> None:

@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from snapserve.errors import SnapserveError
-from snapserve.migration import kv_buffer, messages
+from snapserve.migration import kv_buffer, messages, rank_messages
 from snapserve.migration.changes import WeightDiff
 from snapserve.migration.kv_buffer import KVBuffer
 from snapserve.migration.pages import KVPages, load_kernels
@@ -68,12 +68,12 @@ class RankServer:
     def _reply(self, connection: socket.socket) -> None:
         with unix.receive_frame(connection) as (data, descriptors):
             try:
-                reply = self._handle(messages.decode(data, messages.RankRequest), descriptors)
+                reply = self._handle(messages.decode(data, rank_messages.RankRequest), descriptors)
             except Exception as error:
                 logger.warning("A migration's request failed: %r", error)
                 code = getattr(error, "exit_code", 1)
                 is_out_of_reach = isinstance(error, kv_buffer.OutOfReach)
-                reply = messages.Failed(str(error) or repr(error), code, is_out_of_reach)
+                reply = rank_messages.Failed(str(error) or repr(error), code, is_out_of_reach)
         if isinstance(reply, KVBuffer):
             kv_buffer.send(connection, reply.contents, reply)
         else:
@@ -83,9 +83,9 @@ class RankServer:
         mapped = mapped_arenas.target()
         return WeightDiff(*mapped) if mapped else self._own_weights
 
-    def _handle(self, request: messages.RankRequest, descriptors: list[int]) -> object:
+    def _handle(self, request: rank_messages.RankRequest, descriptors: list[int]) -> object:
         match request:
-            case messages.Examine():
+            case rank_messages.Examine():
                 weights = self._weights()
                 fingerprint = {"KV layout": upstream_kv_layout.kv_layout(self._worker)}
                 if weights:
@@ -94,29 +94,29 @@ class RankServer:
                 block_size = self._pages.block_size if self._pages else 0
                 room = self._pages.staging.room if self._pages else 0
                 zeroes_unfilled = self._pages is not None and self._pages.zeroes_unfilled
-                return messages.Examined(
+                return rank_messages.Examined(
                     block_size, fingerprint, adapters, room, zeroes_unfilled, _gpu_of(self._worker.device)
                 )
-            case messages.Gather() if self._pages:
+            case rank_messages.Gather() if self._pages:
                 if request.waits or upstream_kv_layout.writes_after_output(self._worker):
                     self._pages.synchronize()
                 return self._pages.gather(
                     request.blocks, request.on_host, request.as_draft, request.over, request.filled, request.groups
                 )
-            case messages.Scatter() if self._pages:
+            case rank_messages.Scatter() if self._pages:
                 self._pages.scatter(KVBuffer(request.contents, descriptors.pop()), request.blocks)
-            case messages.OpenRdmaTarget() if self._pages:
+            case rank_messages.OpenRdmaTarget() if self._pages:
                 return self._pages.staging.open_rdma_target(self._pages.block_size)
-            case messages.GatherChanges() if weights := self._weights():
+            case rank_messages.GatherChanges() if weights := self._weights():
                 return weights.gather()
-            case messages.ScatterChanges() if weights := self._weights():
+            case rank_messages.ScatterChanges() if weights := self._weights():
                 weights.scatter(KVBuffer(request.contents, descriptors.pop()))
-            case messages.Synchronize():
+            case rank_messages.Synchronize():
                 if request.is_last and self._pages:
                     self._pages.free_buffers()
             case _:
                 raise SnapserveError("its memory is not made of plain tensors")
-        return messages.Nothing()
+        return rank_messages.Nothing()
 
 
 def _gpu_of(device: torch.device) -> str | None:

@@ -32,7 +32,7 @@ def capture(name: str, built: Mapping[str, str], loaded: Inventory, needs_loadin
     `built` has the model's attributes from before its weights were loaded. `needs_loading` says why the model cannot
     be built empty and given processed weights, if that is known.
     """
-    needs_loading = needs_loading or _why_loading_is_needed(built, loaded)
+    needs_loading = needs_loading or _unrestorable_tensor(built, loaded)
     part, storages = relocation.describe(loaded, name)
     weights = {t.blob for t in part.tensors if t.role == "parameter" and part.blobs[t.blob] > _LARGEST_SCRATCH}
     offloaded = [t.name for t in part.tensors if t.blob in weights.intersection(part.on_host)]
@@ -52,7 +52,8 @@ def capture(name: str, built: Mapping[str, str], loaded: Inventory, needs_loadin
     return Capture(msgspec.structs.replace(part, private=private), storages)
 
 
-def _why_loading_is_needed(built: Mapping[str, str], loaded: Inventory) -> str | None:
+def _unrestorable_tensor(built: Mapping[str, str], loaded: Inventory) -> str | None:
+    """Describe the first tensor that an empty model could not be given, if there is one."""
     for path, tensor in loaded.tensors.items():
         if not tensor.is_meta and (kind := why_not_plain(tensor)):
             return f"{path} is {kind}"

@@ -5,8 +5,8 @@ import contextvars
 from dataclasses import dataclass, field
 from typing import Any
 
-from snapserve.migration import messages
-from snapserve.migration.messages import Body, Broken, End, Frame, ResponseHead, Unmovable
+from snapserve.migration import stream_messages
+from snapserve.migration.stream_messages import Body, Broken, End, Frame, ResponseHead, Unmovable
 from snapserve_vllm.changed_weights import ChangedWeights
 from snapserve_vllm.feeds import Feed
 from snapserve_vllm.isolation import Admission
@@ -70,7 +70,7 @@ class Stream:
         elif self._frames or self._sending.locked():
             async with self._sending:
                 if self._frames:
-                    body = messages.encode_frames(self._take_frames())
+                    body = stream_messages.encode_frames(self._take_frames())
                     await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     def _take_frames(self) -> list[Frame]:

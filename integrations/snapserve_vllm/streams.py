@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from snapserve.errors import SnapserveError
-from snapserve.migration import events, messages
-from snapserve.migration.messages import Began, Entry, Extent, Step, Unmovable
+from snapserve.migration import events, messages, stream_messages
+from snapserve.migration.messages import Extent
+from snapserve.migration.stream_messages import Began, Entry, Step, Unmovable
 from snapserve_vllm import upstream, upstream_requests
 from snapserve_vllm.changed_weights import ChangedWeights
 from snapserve_vllm.feeds import Feed
@@ -53,9 +54,9 @@ class Streams:
     async def serve(
         self, headers: dict[str, str], admission: Admission, app: Any, scope: dict[str, Any], receive: Any, send: Any
     ) -> None:
-        name = headers[messages.STREAM_HEADER].removeprefix(messages.HELD)
-        is_held = name != headers[messages.STREAM_HEADER]
-        feed = self._feeds.get(headers.get(messages.FEED_HEADER, ""))
+        name = headers[stream_messages.STREAM_HEADER].removeprefix(stream_messages.HELD)
+        is_held = name != headers[stream_messages.STREAM_HEADER]
+        feed = self._feeds.get(headers.get(stream_messages.FEED_HEADER, ""))
         stream = Stream(name, send, feed, is_held, admission, self._weights)
         if self.responses and self.responses.runs_tools and scope["path"].endswith(events.RESPONSES):
             stream.put(Unmovable())  # A replay would run the server's tools again.
@@ -258,7 +259,7 @@ class Streams:
         }
 
 
-def _send_stored_response(stored: messages.StoredResponse) -> None:
+def _send_stored_response(stored: stream_messages.StoredResponse) -> None:
     if stream := _current.get():
         stream.put(stored)
 

@@ -14,7 +14,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.engine.output_processor import RequestOutputCollector
 from vllm.v1.outputs import LogprobsLists
 
-from snapserve.migration.messages import Began, Step
+from snapserve.migration.stream_messages import Began, Step
 from snapserve_vllm import upstream_lora, upstream_scheduler
 
 Request = Any

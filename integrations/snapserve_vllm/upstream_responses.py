@@ -9,7 +9,7 @@ import openai_harmony
 import pydantic_core
 from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
 
-from snapserve.migration.messages import RESPONSE_ID_HEADER, StoredResponse
+from snapserve.migration.stream_messages import RESPONSE_ID_HEADER, StoredResponse
 
 logger = logging.getLogger("snapserve")
 

@@ -18,7 +18,8 @@ from snapserve.engine.messages import CONTROL_ROUTE, MIGRATION_VARIABLE, REPLICA
 from snapserve.engine.placement import GpuRequest, Placement
 from snapserve.engine.spec import RevisionSpec
 from snapserve.memory.limits import available_memory
-from snapserve.migration.messages import FEED_ROUTE, MIGRATION_ROUTE
+from snapserve.migration.messages import MIGRATION_ROUTE
+from snapserve.migration.stream_messages import FEED_ROUTE
 from snapserve.snapshot import configs
 from snapserve.snapshot.export import main_part
 from snapserve.snapshot.image import Image

@@ -12,8 +12,8 @@ import aiohttp
 from snapserve.engine.messages import GUILTY, INNOCENT, ISOLATION_HEADER, ISOLATION_STEPS, SUSPECT
 from snapserve.gateway import relay
 from snapserve.gateway.endpoints import Endpoint, EndpointSource
-from snapserve.migration import messages
-from snapserve.migration.messages import Broken, End, Frame
+from snapserve.migration import stream_messages
+from snapserve.migration.stream_messages import Broken, End, Frame
 from snapserve.migration.transcript import Diverged, ReplicaOutput, Transcript
 
 logger = logging.getLogger("snapserve")
@@ -67,7 +67,7 @@ class Attempt(ReplicaOutput):
         """Wait briefly for the engine to report whether this request has crashed it. For use after a failed command."""
         await asyncio.wait([self._reading], timeout=_BLAME_SECONDS)
 
-    def take_new_entries(self) -> list[messages.Entry]:
+    def take_new_entries(self) -> list[stream_messages.Entry]:
         """The journal entries that the engine has not been given yet. They count as given from now on."""
         journal = self._stream.transcript.journal
         entries = journal[self._entries_sent :]
@@ -100,22 +100,22 @@ class Attempt(ReplicaOutput):
             self._stream.on_failure(self)
 
     async def _run(self, is_held: bool) -> None:
-        name = messages.HELD + self.name if is_held else self.name
-        headers = {messages.STREAM_HEADER: name, "X-Request-Id": self._stream.request_id}
+        name = stream_messages.HELD + self.name if is_held else self.name
+        headers = {stream_messages.STREAM_HEADER: name, "X-Request-Id": self._stream.request_id}
         if self._isolation is not None:
             headers[ISOLATION_HEADER] = str(self._isolation)
         cause: object = "its answer ended early"
         feed = self.replica.feed()
         with feed.joined(self.name, self) if feed else contextlib.nullcontext():
             if feed and await feed.has_opened():
-                headers[messages.FEED_HEADER] = feed.name
+                headers[stream_messages.FEED_HEADER] = feed.name
             try:
                 await self._read(headers)
             except (relay.NoResponse, aiohttp.ClientError) as error:
                 cause = error
             finally:
                 self.opened.set()
-            if messages.FEED_HEADER in headers and self.admitted_at:
+            if stream_messages.FEED_HEADER in headers and self.admitted_at:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._is_over.wait(), _LAST_FRAMES_SECONDS)
             self.fail(cause)
@@ -128,7 +128,7 @@ class Attempt(ReplicaOutput):
             self.opened.set()
             async for data in answer.content.iter_any():
                 buffer += data
-                self.receive(messages.take_frames(buffer))
+                self.receive(stream_messages.take_frames(buffer))
 
     def close(self) -> None:
         if self._is_complete:

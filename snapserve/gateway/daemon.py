@@ -15,6 +15,7 @@ from pathlib import Path
 from snapserve import settings, tasks
 from snapserve.api import daemons
 from snapserve.api.gateway import (
+    DeploymentRoutes,
     Evacuate,
     GatewayLoad,
     GatewayRequest,
@@ -55,7 +56,6 @@ class GatewayDaemon:
         """`listeners` come from the gateway that this one replaces."""
         self._home = home
         self._pools: dict[str, EndpointPool] = {}
-        self._rebalancers: dict[str, asyncio.Task[object]] = {}
         self._gateway = Gateway(lambda: list(self._pools.values()), listeners)
         self._is_single_host = bool(listeners)
         self._is_handed_over = False
@@ -167,19 +167,18 @@ class GatewayDaemon:
             self._is_single_host = table.is_single_host
             self._gateway.cluster = ClusterNodes(table.nodes, table.token) if table.nodes else None
             before = self._pools
-            self._pools = {
-                routes.id: before.get(routes.id) or EndpointPool(routes, self._load_changed)
-                for routes in table.deployments
-            }
+            self._pools = {routes.id: before.get(routes.id) or self._new_pool(routes) for routes in table.deployments}
             for routes in table.deployments:
                 await self._pools[routes.id].update(routes, table.token)
-            for id_ in self._pools.keys() - before.keys():
-                self._rebalancers[id_] = tasks.in_background(Rebalancer(self._pools[id_]).run())
             for id_ in before.keys() - self._pools.keys():
-                self._rebalancers.pop(id_).cancel()
                 await before[id_].close(f"The deployment {before[id_].name} was stopped.")
             self._address = table.listen
             await self._listen(*table.listen)
+
+    def _new_pool(self, routes: DeploymentRoutes) -> EndpointPool:
+        pool = EndpointPool(routes, self._load_changed)
+        tasks.in_background(Rebalancer(pool).run())
+        return pool
 
     async def _retry_listening(self) -> None:
         """The port may become free, or the address may come up."""

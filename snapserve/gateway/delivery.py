@@ -16,7 +16,7 @@ from snapserve.gateway.refusals import HttpError
 from snapserve.gateway.request_record import ANSWER_CUT, CLIENT_LEFT
 from snapserve.gateway.stream import Stream
 from snapserve.migration import events
-from snapserve.migration.messages import Body, ResponseHead
+from snapserve.migration.stream_messages import Body, ResponseHead
 
 _COMMENT = b": keep-alive\n\n"
 _GRACE_SECONDS = 0.2  # A replica that has the request sends its own comments, at the same interval.

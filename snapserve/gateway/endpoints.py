@@ -1,5 +1,6 @@
 """An endpoint is a replica as a gateway sees it, on this host or another."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -7,10 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import aiohttp
 import msgspec
 
+from snapserve.errors import SnapserveError
 from snapserve.gateway.cache_routing import CachedPrefixes
 from snapserve.gateway.feed import Feed
 from snapserve.migration.engine_client import EngineClient
-from snapserve.migration.messages import Fingerprint
+from snapserve.migration.messages import Fingerprint, OrderWithoutBlocks
+from snapserve.migration.session_messages import ORDERS
 
 
 class RevisionId(NamedTuple):
@@ -54,6 +57,14 @@ class Endpoint(Protocol):
 
 
 EndpointFilter = Callable[[Endpoint], bool]
+
+
+async def ask_engine(endpoint: Endpoint, order: OrderWithoutBlocks, answer_type: Any, seconds: float) -> Any:
+    """The engine's answer, or None if it gives none in time. Its agent deals with an engine that does not answer."""
+    with contextlib.suppress(SnapserveError, TimeoutError):
+        async with asyncio.timeout(seconds), endpoint.engine_client(ORDERS) as client:
+            return await client.ask(order, answer_type)
+    return None
 
 
 class EndpointSource(Protocol):

@@ -74,7 +74,7 @@ async def move_all(
     destination: Endpoint,
     seconds: float,
     on_event: Callable[[Event], None],
-    copies_prefix_cache: bool = True,
+    cache: CacheCopy,
 ) -> Migrated:
     """Migrate every stream that can move. Raises unless the destination has room for all of them."""
     streams = [stream for _, _, assigned in assign([source], [destination]) for stream in assigned]
@@ -84,5 +84,4 @@ async def move_all(
             f"{destination.id} has no room for {len(left_out)} of the requests of {source.id}. Choose another --to."
         )
     deadline = time.monotonic() + seconds
-    cache = CacheCopy.ALL if copies_prefix_cache else CacheCopy.NONE
     return await MigrationDriver(source, destination, streams, deadline, on_event, cache).run()

@@ -11,8 +11,8 @@ from typing import Protocol
 
 import aiohttp
 
-from snapserve.migration import messages
-from snapserve.migration.messages import FEED_HEADER, FEED_ROUTE, Frame
+from snapserve.migration import stream_messages
+from snapserve.migration.stream_messages import FEED_HEADER, FEED_ROUTE, Frame
 
 FEWEST_REQUESTS = 4
 """With fewer on a replica, a feed would save less than it costs to open."""
@@ -60,7 +60,7 @@ class Feed:
                     self._answered.set()
                     while self._is_open and (data := await response.content.readany()):
                         buffer += data
-                        for name, frames in messages.take_batches(buffer):
+                        for name, frames in stream_messages.take_batches(buffer):
                             if receiver := self._receivers.get(name):
                                 receiver.receive(frames)
         finally:

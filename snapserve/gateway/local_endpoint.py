@@ -12,7 +12,8 @@ from snapserve.gateway.endpoints import RevisionId
 from snapserve.gateway.feed import FEWEST_REQUESTS, Feed
 from snapserve.gateway.stream import Stream
 from snapserve.migration.engine_client import EngineClient, LocalEngineClient
-from snapserve.migration.messages import BLOCKS, EngineAddress
+from snapserve.migration.messages import EngineAddress
+from snapserve.migration.session_messages import BLOCKS
 from snapserve.rpc import channel, client
 
 

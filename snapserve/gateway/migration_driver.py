@@ -7,25 +7,23 @@ attempt on the destination, which waits until the handover. A draft is an early 
 import asyncio
 import contextlib
 import enum
-import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 from snapserve import metrics
 from snapserve.api.commands import Migrated
 from snapserve.errors import SnapserveError, error_for
-from snapserve.gateway.attempt import Attempt
 from snapserve.gateway.endpoints import Endpoint
+from snapserve.gateway.request_move import RequestMove, drop_unfilled
 from snapserve.gateway.stream import Stream
 from snapserve.migration import engine_client, messages, plan
-from snapserve.migration.block_keys import NOT_NEEDED
 from snapserve.migration.kv_transfer import KVTransfer
-from snapserve.migration.messages import BLOCKS, Extent, Keys, Kv
+from snapserve.migration.messages import Extent, Keys
 from snapserve.migration.plan import Choice
 from snapserve.migration.protocol import CopyRound, MigrationProtocol, MigrationStep
+from snapserve.migration.session_messages import BLOCKS
 from snapserve.rpc.messages import Event
 
 logger = logging.getLogger("snapserve")
@@ -46,42 +44,6 @@ class CacheCopy(enum.Enum):
     ALL = "all"
     SHARED = "the blocks that several running requests use"
     NONE = "none"
-
-
-@dataclass(eq=False)
-class _Move:
-    """One request that is being migrated."""
-
-    stream: Stream
-    owner: Attempt
-    shadow: Attempt
-    kv: dict[str, Kv] = field(default_factory=dict)
-    outputs: dict[str, int] = field(default_factory=dict)
-    """Each sequence's number of output tokens, when the source last reported its blocks."""
-    drafts: dict[bytes, int] = field(default_factory=dict)
-    """The source's blocks that are still being filled, by key."""
-    is_copied: bool = True
-    """False if the destination recomputes its KV cache."""
-    _keys_sent: dict[str, list[int]] = field(default_factory=dict)
-
-    @property
-    def is_active(self) -> bool:
-        """False once the request has ended, or has lost its client or one of the two replicas."""
-        return self.stream.owner is self.owner and self.stream.shadow is self.shadow
-
-    @property
-    def keys(self) -> Keys:
-        return [key for kv in self.kv.values() for keys in (*kv.keys, kv.states) for key in keys if key != NOT_NEEDED]
-
-    def take_new_keys(self) -> dict[str, Kv]:
-        """The keys that the destination has not been given yet. They count as given from now on."""
-        new_keys = {}
-        for name, kv in self.kv.items():
-            first = self._keys_sent.get(name) or [0] * len(kv.keys)
-            self._keys_sent[name] = list(map(len, kv.keys))
-            unsent = [keys[sent:] for keys, sent in zip(kv.keys, first, strict=True)]
-            new_keys[name] = Kv(kv.tokens, unsent, first, kv.states)
-        return new_keys
 
 
 class MigrationDriver:
@@ -108,7 +70,7 @@ class MigrationDriver:
         # Copying stops before the deadline, to leave time for the handover.
         self._copies_until = deadline - min(0.3 * (deadline - time.monotonic()), 3 * _LAST_COPY_SECONDS)
         self._connections = contextlib.AsyncExitStack()
-        self._all_moves: list[_Move] = []
+        self._all_moves: list[RequestMove] = []
         self._copied: Keys = []
         self._recomputed: dict[str, int] = {}
         self._held_at = 0.0
@@ -119,7 +81,7 @@ class MigrationDriver:
         self._report = Migrated(source.id, destination.id)
 
     @property
-    def _moves(self) -> list[_Move]:
+    def _moves(self) -> list[RequestMove]:
         """The requests that are still being migrated."""
         return [move for move in self._all_moves if move.is_active]
 
@@ -199,7 +161,7 @@ class MigrationDriver:
         for stream in self._streams:
             if stream.owner and stream.owner.replica is self._source and stream.transcript.is_movable:
                 self._destination.running += 1
-                self._all_moves.append(_Move(stream, stream.owner, stream.open_shadow(self._destination)))
+                self._all_moves.append(RequestMove(stream, stream.owner, stream.open_shadow(self._destination)))
                 await asyncio.sleep(0.001)  # All at once would stall the gateway.
         for move in self._all_moves:
             await move.shadow.opened.wait()
@@ -279,18 +241,12 @@ class MigrationDriver:
                     seconds = _MAX_HOLD_SECONDS / 2 if transfer.has_recurrent_state else _LAST_COPY_SECONDS
                     self._copied += await transfer.copy(time.monotonic() + seconds, waits=transfer.has_recurrent_state)
         if transfer.has_recurrent_state:
-            await self._drop_rewritten_states()
+            for move, found in (await self._ask_for_extents(is_last=True, pause=self._pause_seconds)).items():
+                move.drop_rewritten_states(found)
 
     @property
     def _pause_seconds(self) -> float:
         return _MAX_HOLD_SECONDS if self._transfer.has_recurrent_state else _SOURCE_PAUSE_SECONDS
-
-    async def _drop_rewritten_states(self) -> None:
-        """Forget the recurrent state of each sequence that has had another step since it was listed."""
-        for move, found in (await self._ask_for_extents(is_last=True, pause=self._pause_seconds)).items():
-            for sequence, kv in move.kv.items():
-                if sequence not in found or found[sequence].states != kv.states:
-                    kv.states = []
 
     async def _list_last_blocks(self) -> dict[bytes, int]:
         async with _concurrently(self._advance_streams()):
@@ -314,16 +270,11 @@ class MigrationDriver:
             if move.shadow.name in lost or not move.stream.transcript.is_movable:
                 move.stream.drop_shadow()
 
-    async def _ask_for_extents(self, is_last: bool, pause: float) -> dict[_Move, dict[str, Extent]]:
+    async def _ask_for_extents(self, is_last: bool, pause: float) -> dict[RequestMove, dict[str, Extent]]:
         moves = [move for move in self._moves if move.is_copied]
         if self._transfer.unsupported_reason or not moves:
             return {}
-        known = {
-            move.owner.name: {
-                name: list(map(len, move.kv.setdefault(name, Kv()).keys)) for name in move.stream.transcript.outputs
-            }
-            for move in moves
-        }
+        known = {move.owner.name: move.count_known_keys() for move in moves}
         found: dict[str, dict[str, Extent]] = await self._transfer.source.ask(
             messages.ListBlocks(known, is_last, pause), dict[str, dict[str, Extent]]
         )
@@ -333,19 +284,12 @@ class MigrationDriver:
         """Ask the source for the blocks that have been filled since the last call. The source holds them."""
         blocks: dict[bytes, int] = {}
         for move, found in (await self._ask_for_extents(is_last, pause)).items():
-            move.drafts = {}
-            for sequence, extent in found.items():
+            for extent in found.values():
                 if not self._transfer.sends_unfilled:
-                    _drop_unfilled(extent)
+                    drop_unfilled(extent)
                 self._filled |= extent.filled
-                move.outputs[sequence] = extent.outputs
-                kv = move.kv[sequence]
-                # A preempted sequence has less than before. What was copied of it still holds.
-                kv.tokens = max(kv.tokens, extent.tokens)
-                kv.keys = [[*old, *new] for old, new in itertools.zip_longest(kv.keys, extent.keys, fillvalue=())]
-                kv.states = extent.states
                 blocks |= extent.blocks
-                move.drafts |= extent.drafts
+            move.extend(found)
         return blocks
 
     async def _adopt(self) -> None:
@@ -418,13 +362,6 @@ class MigrationDriver:
 
     async def _release(self) -> None:
         await self._connections.aclose()
-
-
-def _drop_unfilled(extent: Extent) -> None:
-    """Leave out the blocks that are not full. The destination computes their tokens again."""
-    extent.keys = [[key for key in keys if key not in extent.filled] for keys in extent.keys]
-    extent.blocks = {key: block for key, block in extent.blocks.items() if key not in extent.filled}
-    extent.drafts = {key: block for key, block in extent.drafts.items() if key not in extent.filled}
 
 
 @contextlib.asynccontextmanager

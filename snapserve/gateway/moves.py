@@ -10,6 +10,7 @@ from snapserve.errors import NotFoundError, SnapserveError
 from snapserve.gateway import evacuation
 from snapserve.gateway.endpoints import Endpoint, RevisionId
 from snapserve.gateway.evacuation import Assignment, room
+from snapserve.gateway.migration_driver import CacheCopy
 from snapserve.gateway.pool import EndpointPool
 from snapserve.rpc.messages import Event, OnEvent
 
@@ -20,7 +21,8 @@ async def migrate(pools: Sequence[EndpointPool], request: MigrateRequests, on_ev
     for pool in pools:
         if source := pool.find(request.replica):
             destination = await _destination(pool, source, request)
-            return await evacuation.move_all(source, destination, request.seconds, on_event, request.moves_cache)
+            cache = CacheCopy.ALL if request.moves_cache else CacheCopy.NONE
+            return await evacuation.move_all(source, destination, request.seconds, on_event, cache)
     raise SnapserveError(f"{request.replica} has stopped serving.")
 
 

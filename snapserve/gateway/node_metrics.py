@@ -9,8 +9,8 @@ from snapserve.api.gateway import Queues, ReadQueues
 from snapserve.errors import SnapserveError
 from snapserve.gateway import exposition, replica_metrics
 from snapserve.migration import peers
-from snapserve.migration.messages import Reply
 from snapserve.migration.remote_client import trust_of
+from snapserve.migration.session_messages import Reply
 from snapserve.rpc import channel, client, handshake
 from snapserve.rpc.messages import Tagged
 

@@ -50,8 +50,9 @@ class EndpointPool:
         """Of its current revision, so that a rollout gives every request a new chance."""
         self.adapter_lock = asyncio.Lock()
         """Held from when a replica tries a change of adapters out until all replicas have it."""
+        self.routes_changed = Notifier()
+        self.is_closed = False
         self._load_changed = load_changed
-        self._routes_changed = Notifier()
         self._endpoints: dict[_EndpointKey, Endpoint] = {}
         """Those of its routes, and those on which requests still run."""
         self._routes: dict[_EndpointKey, Route] = {}
@@ -72,7 +73,7 @@ class EndpointPool:
             self._endpoints[key].capacity = route.capacity - route.running_elsewhere
             self._endpoints[key].models = set(route.models)
         self.queue.advance()
-        self._routes_changed.notify()
+        self.routes_changed.notify()
         await self.close_unused()
 
     def forget_routes(self) -> None:
@@ -85,10 +86,11 @@ class EndpointPool:
         await self.peer_endpoints.close_unused()
 
     async def close(self, reason: str) -> None:
+        self.is_closed = True
         self.routes.stop_reason = self.routes.stop_reason or reason
         self._routes = {}
         self.queue.advance()
-        self._routes_changed.notify()
+        self.routes_changed.notify()
         await asyncio.gather(*(self._endpoints.pop(key).close() for key in list(self._endpoints)))
         await self.peer_endpoints.close()
 
@@ -198,7 +200,7 @@ class EndpointPool:
                     break
                 self.on_load()
                 await self._seek_again(revision)
-                await self._routes_changed.wait(0.02)
+                await self.routes_changed.wait(0.02)
             return None
         finally:
             self._failing_over -= 1
@@ -214,7 +216,7 @@ class EndpointPool:
         self.on_load()
         try:
             async with asyncio.timeout(_ADAPTER_SECONDS):
-                await self._routes_changed.wait_until(
+                await self.routes_changed.wait_until(
                     lambda: request.id in self.routes.adapter_results or self.stop_reason
                 )
         except TimeoutError:

@@ -1,23 +1,23 @@
 """Moving streams to a replica that is new, or that has room while another is about to preempt."""
 
 import asyncio
-import contextlib
 import logging
 import time
 
 from snapserve.errors import SnapserveError
 from snapserve.gateway import rebalancing
-from snapserve.gateway.endpoints import Endpoint
+from snapserve.gateway.endpoints import Endpoint, ask_engine
 from snapserve.gateway.evacuation import room
 from snapserve.gateway.migration_driver import CacheCopy, MigrationDriver
 from snapserve.gateway.pool import EndpointPool
 from snapserve.gateway.stream import Stream
-from snapserve.migration.messages import ORDERS, EngineLoad, ReadLoad
+from snapserve.migration.messages import EngineLoad, ReadLoad
 
 logger = logging.getLogger("snapserve")
 
-_TICK_SECONDS = 0.1
+_CHECK_SECONDS = 0.01
 _POLL_SECONDS = 1
+_SETTLING_SECONDS = 0.1  # Routes often change twice, as when `migrate` opens one replica and closes another.
 _READ_SECONDS = 2
 _MIGRATION_SECONDS = 10
 _SECONDS_AFTER_FAILURE = 30
@@ -30,20 +30,23 @@ class Rebalancer:
         self._pool = pool
 
     async def run(self) -> None:
+        """Returns soon after the pool is closed."""
         pool = self._pool
         known: list[Endpoint] = []
-        polled_at = 0.0
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
+        due_at = 0.0
+        while not pool.is_closed:
+            if pool.serving == known:
+                await pool.routes_changed.wait(_POLL_SECONDS)
+            await asyncio.sleep(_SETTLING_SECONDS)
             new = [replica for replica in pool.serving if replica not in known]
             known = pool.serving
-            if pool.routes.rebalances and len(known) > 1 and (new or time.monotonic() > polled_at + _POLL_SECONDS):
+            if pool.routes.rebalances and len(known) > 1 and (new or time.monotonic() >= due_at):
                 try:
                     await self._rebalance(new)
                 except SnapserveError as error:
                     logger.warning("Rebalancing %s failed: %s", pool.name, error)
                     await asyncio.sleep(_SECONDS_AFTER_FAILURE)
-                polled_at = time.monotonic()
+                due_at = time.monotonic() + _POLL_SECONDS
 
     async def _rebalance(self, new: list[Endpoint]) -> None:
         sources = [replica for replica in self._pool.serving if len(replica.streams) > 1]
@@ -71,7 +74,7 @@ class Rebalancer:
         moving = asyncio.create_task(MigrationDriver(source, destination, streams, deadline, None, cache).run())
         try:
             while not moving.done() and self._may_move(source, destination):
-                await asyncio.wait([moving], timeout=_TICK_SECONDS / 10)
+                await asyncio.wait([moving], timeout=_CHECK_SECONDS)
         finally:
             moving.cancel()
             await asyncio.wait([moving])
@@ -91,9 +94,5 @@ def _choose(source: Endpoint, theirs: EngineLoad, destination: Endpoint, ours: E
 
 
 async def _read_load(replica: Endpoint) -> EngineLoad | None:
-    """None if the replica does not answer in time. Its agent deals with that."""
-    with contextlib.suppress(SnapserveError, TimeoutError):
-        async with asyncio.timeout(_READ_SECONDS), replica.engine_client(ORDERS) as client:
-            load: EngineLoad = await client.ask(ReadLoad(), EngineLoad)
-            return load
-    return None
+    load: EngineLoad | None = await ask_engine(replica, ReadLoad(), EngineLoad, _READ_SECONDS)
+    return load

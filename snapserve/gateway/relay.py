@@ -13,13 +13,8 @@ from yarl import URL
 
 from snapserve.engine.messages import ADAPTERS_HEADER, BLAME_HEADER, ISOLATION_HEADER
 from snapserve.migration import events
-from snapserve.migration.messages import (
-    FEED_HEADER,
-    PREVIOUS_RESPONSE_HEADER,
-    RESPONSE_ID_HEADER,
-    SECRET_HEADER,
-    STREAM_HEADER,
-)
+from snapserve.migration.messages import SECRET_HEADER
+from snapserve.migration.stream_messages import FEED_HEADER, PREVIOUS_RESPONSE_HEADER, RESPONSE_ID_HEADER, STREAM_HEADER
 from snapserve.units import MIB
 
 REPLICA_HEADER = "X-Snapserve-Replica"

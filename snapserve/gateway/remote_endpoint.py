@@ -10,9 +10,10 @@ from snapserve.gateway.cache_routing import CachedPrefixes
 from snapserve.gateway.endpoints import RevisionId
 from snapserve.gateway.stream import Stream
 from snapserve.migration.engine_client import EngineClient
-from snapserve.migration.messages import HTTP, Fingerprint, Session
+from snapserve.migration.messages import Fingerprint
 from snapserve.migration.peers import Peers
 from snapserve.migration.remote_client import RemoteEngineClient, trust_of
+from snapserve.migration.session_messages import HTTP, Session
 from snapserve.rpc.http_connector import PeerConnector
 
 

@@ -10,7 +10,7 @@ from snapserve.gateway.endpoints import Endpoint, EndpointFilter, RevisionId
 from snapserve.gateway.pool import EndpointPool
 from snapserve.gateway.prompts import Prompt
 from snapserve.gateway.queue import least_busy
-from snapserve.migration.messages import StoredResponse
+from snapserve.migration.stream_messages import StoredResponse
 
 
 class RequestEndpoints:

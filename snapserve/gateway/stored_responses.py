@@ -1,17 +1,15 @@
 """The responses that clients of the Responses API have stored. The gateway has a copy, which outlives the replica."""
 
 import asyncio
-import contextlib
 import dataclasses
 import secrets
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from snapserve.errors import SnapserveError
-from snapserve.gateway.endpoints import Endpoint
+from snapserve.gateway.endpoints import Endpoint, ask_engine
 from snapserve.gateway.relay import ProxyRequest
 from snapserve.migration import messages
-from snapserve.migration.messages import ORDERS, PREVIOUS_RESPONSE_HEADER, RESPONSE_ID_HEADER, StoredResponse
+from snapserve.migration.stream_messages import PREVIOUS_RESPONSE_HEADER, RESPONSE_ID_HEADER, StoredResponse
 from snapserve.units import MIB
 
 MOST_BYTES = 256 * MIB
@@ -41,17 +39,11 @@ class StoredResponses:
         """As `get`, but a replica may have one that ran in the background, or through another gateway."""
         if stored := self.get(response_id):
             return stored
-        for stored in filter(None, await asyncio.gather(*(_ask(replica, response_id) for replica in replicas))):
+        order = messages.FindResponse(response_id)
+        asking = (ask_engine(replica, order, StoredResponse | None, _SEARCH_SECONDS) for replica in replicas)
+        for stored in filter(None, await asyncio.gather(*asking)):
             self.add(stored)
         return stored
-
-
-async def _ask(replica: Endpoint, response_id: str) -> StoredResponse | None:
-    with contextlib.suppress(SnapserveError, TimeoutError):
-        async with asyncio.timeout(_SEARCH_SECONDS), replica.engine_client(ORDERS) as client:
-            stored: StoredResponse | None = await client.ask(messages.FindResponse(response_id), StoredResponse | None)
-            return stored
-    return None
 
 
 def for_any_replica(request: ProxyRequest, needs_id: bool, previous: StoredResponse | None) -> ProxyRequest:

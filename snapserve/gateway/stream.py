@@ -17,7 +17,8 @@ from snapserve.gateway.endpoints import Endpoint, EndpointSource
 from snapserve.gateway.routing import Fields
 from snapserve.gateway.suspects import GUILTY_ERROR, GUILTY_HEADERS, LOSSES_UNTIL_SUSPECT, Suspects
 from snapserve.migration import events, messages
-from snapserve.migration.messages import ORDERS, Body, End, ResponseHead, StoredResponse
+from snapserve.migration.session_messages import ORDERS
+from snapserve.migration.stream_messages import Body, End, ResponseHead, StoredResponse
 from snapserve.migration.transcript import Diverged, Outgoing, Transcript
 
 logger = logging.getLogger("snapserve")

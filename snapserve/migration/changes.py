@@ -8,7 +8,8 @@ from snapserve.errors import DamagedError, InputError, SnapserveError
 from snapserve.memory import torch_memory
 from snapserve.memory.device import CHECKSUM, Digests, Numbers
 from snapserve.migration.kv_buffer import KVBuffer, split
-from snapserve.migration.messages import BufferContents, Change, Fingerprint
+from snapserve.migration.messages import Fingerprint
+from snapserve.migration.rank_messages import BufferContents, Change
 from snapserve.snapshot import manifest
 from snapserve.snapshot.capture import Capture
 from snapserve.snapshot.manifest import Part

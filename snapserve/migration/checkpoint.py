@@ -14,7 +14,8 @@ from snapserve.memory.host import HOST
 from snapserve.memory.pages import trim_heap
 from snapserve.migration.adapters import AdapterChanges
 from snapserve.migration.kv_buffer import KVBuffer, split
-from snapserve.migration.messages import BufferContents, Change, Fingerprint, Keys
+from snapserve.migration.messages import Fingerprint, Keys
+from snapserve.migration.rank_messages import BufferContents, Change
 from snapserve.snapshot import engine, manifest, removal
 from snapserve.snapshot.image import Image, Reader
 from snapserve.snapshot.manifest import CHECKPOINT, File, Header, Manifest, Part

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import aiohttp
 
 from snapserve.errors import SnapserveError
-from snapserve.migration import messages
+from snapserve.migration import messages, rank_messages
 from snapserve.migration.kv_buffer import KVBuffer
 from snapserve.migration.messages import (
     MIGRATION_ROUTE,
@@ -41,7 +41,7 @@ class EngineClient(Protocol):
 
     async def scatter(self, buffers: list[KVBuffer], blocks: list[int]) -> None: ...
 
-    async def send(self, gather: messages.Gather, destination: "EngineClient", blocks: list[int]) -> int:
+    async def send(self, gather: rank_messages.Gather, destination: "EngineClient", blocks: list[int]) -> int:
         """Gather blocks, and copy them into `blocks` of the destination. Returns the bytes sent."""
 
     async def release(self, cold: bool) -> None: ...
@@ -107,7 +107,7 @@ class LocalEngineClient:
     async def scatter(self, buffers: list[KVBuffer], blocks: list[int]) -> None:
         await self.on_ranks(Ranks.scatter, buffers, blocks)
 
-    async def send(self, gather: messages.Gather, destination: EngineClient, blocks: list[int]) -> int:
+    async def send(self, gather: rank_messages.Gather, destination: EngineClient, blocks: list[int]) -> int:
         buffers = await self.on_ranks(Ranks.gather, gather)
         await destination.scatter(buffers, blocks)
         return sum(buffer.contents.size for buffer in buffers)

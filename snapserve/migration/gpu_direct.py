@@ -3,7 +3,7 @@
 import logging
 
 from snapserve.migration.kv_buffer import KVBuffer
-from snapserve.migration.messages import BufferRange
+from snapserve.migration.session_messages import BufferRange
 from snapserve.multicast import direct
 from snapserve.multicast.rdma import Rdma
 from snapserve.rpc.peer_connection import PeerConnection, PeerError

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from snapserve.errors import SnapserveError
 from snapserve.memory.pages import Mapping, round_up, view
-from snapserve.migration.messages import BufferContents, encode
+from snapserve.migration.messages import encode
+from snapserve.migration.rank_messages import BufferContents
 from snapserve.rpc import unix
 from snapserve.units import MIB
 

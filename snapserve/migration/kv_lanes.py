@@ -10,7 +10,7 @@ import msgspec
 from snapserve.memory.pages import round_up, view
 from snapserve.migration.gpu_direct import RdmaTargets, chunk_name
 from snapserve.migration.kv_buffer import KVBuffer
-from snapserve.migration.messages import BufferRange, JoinSession, RangeReceived
+from snapserve.migration.session_messages import BufferRange, JoinSession, RangeReceived
 from snapserve.multicast import lanes
 from snapserve.multicast.messages import Cancel, Open
 from snapserve.multicast.rail_trials import ReceivingRdma

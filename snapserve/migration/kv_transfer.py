@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from snapserve.errors import DamagedError, InputError
-from snapserve.migration import block_keys, messages, paths
+from snapserve.migration import block_keys, messages, paths, rank_messages
 from snapserve.migration.engine_client import EngineClient
 from snapserve.migration.kv_buffer import MOST_ON_HOST, OutOfReach
 from snapserve.migration.messages import Description, Keys
@@ -167,7 +167,7 @@ class KVTransfer:
         return keys
 
     async def _send(self, batch: list[_PendingBlock], waits: bool) -> int:
-        gather = messages.Gather(
+        gather = rank_messages.Gather(
             blocks=[block.source_block for block in batch],
             on_host=self._on_host,
             as_draft=any(block.is_draft for block in batch),

@@ -14,7 +14,7 @@ from snapserve.memory.device import Digests, Numbers
 from snapserve.memory.host import HOST
 from snapserve.migration.block_layout import BlockLayout, GroupLayout, StaleBytes
 from snapserve.migration.kv_buffer import KVBuffer
-from snapserve.migration.messages import BufferContents
+from snapserve.migration.rank_messages import BufferContents
 from snapserve.migration.staging import Staging
 
 _PIECE = 512  # A token's keys and values in one head, at the usual sizes.

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from snapserve.errors import SnapserveError, error_for
-from snapserve.migration import kv_buffer, messages
+from snapserve.migration import kv_buffer, messages, rank_messages
 from snapserve.migration.kv_buffer import KVBuffer
-from snapserve.migration.messages import BufferContents, Description, Examined, Failed, Fingerprint, Layout, Nothing
+from snapserve.migration.messages import Description, Fingerprint, Layout
+from snapserve.migration.rank_messages import BufferContents, Examined, Failed, Nothing
 from snapserve.rpc import unix
 
 _TIMEOUT_SECONDS = 60
@@ -28,7 +29,7 @@ class Ranks:
 
     def describe(self) -> Description:
         """The engine's block sizes and fingerprint, put together from every rank's."""
-        ranks: list[Examined] = self._call_all(messages.Examine())
+        ranks: list[Examined] = self._call_all(rank_messages.Examine())
         facts: Fingerprint = {"parallel layout": f"{len(ranks)} ranks"}
         for rank in ranks:
             loaded = rank.adapters.keys() & self._layout.adapters.keys()
@@ -44,31 +45,31 @@ class Ranks:
             block_sizes, facts, layout.unsupported_reason, room, zeroes_unfilled, gpus, layout.has_recurrent_state
         )
 
-    def gather(self, request: messages.Gather) -> list[KVBuffer]:
+    def gather(self, request: rank_messages.Gather) -> list[KVBuffer]:
         """Read blocks, into one buffer for each rank. The buffers are valid until the next call."""
         self._last = self._call_all(request)  # Kept, so that their memory stays mapped.
         return self._last
 
     def scatter(self, buffers: list[KVBuffer], blocks: list[int]) -> None:
-        self._call([(messages.Scatter(each.contents, blocks), each) for each in buffers])
+        self._call([(rank_messages.Scatter(each.contents, blocks), each) for each in buffers])
 
     def open_rdma_targets(self) -> list[KVBuffer]:
-        return self._call_all(messages.OpenRdmaTarget())
+        return self._call_all(rank_messages.OpenRdmaTarget())
 
     def gather_changes(self) -> list[KVBuffer]:
-        return self._call_all(messages.GatherChanges())
+        return self._call_all(rank_messages.GatherChanges())
 
     def scatter_changes(self, buffers: list[KVBuffer]) -> None:
-        self._call([(messages.ScatterChanges(each.contents), each) for each in buffers])
+        self._call([(rank_messages.ScatterChanges(each.contents), each) for each in buffers])
 
     def synchronize(self, is_last: bool) -> None:
         """Wait until no earlier request can still write to a block."""
-        self._call_all(messages.Synchronize(is_last))
+        self._call_all(rank_messages.Synchronize(is_last))
 
-    def _call_all(self, request: messages.RankRequest) -> list[Any]:
+    def _call_all(self, request: rank_messages.RankRequest) -> list[Any]:
         return self._call([(request, None)] * len(self._layout.sockets))
 
-    def _call(self, requests: Sequence[tuple[messages.RankRequest, KVBuffer | None]]) -> list[Any]:
+    def _call(self, requests: Sequence[tuple[rank_messages.RankRequest, KVBuffer | None]]) -> list[Any]:
         try:
             with contextlib.ExitStack() as held:
                 connections = [held.enter_context(socket.socket(socket.AF_UNIX)) for _ in requests]

@@ -6,13 +6,15 @@ from typing import Any
 import msgspec
 
 from snapserve.errors import SnapserveError
-from snapserve.migration import messages
+from snapserve.migration import messages, rank_messages, session_messages
 from snapserve.migration.engine_client import EngineClient, SerialExecutor
 from snapserve.migration.kv_buffer import KVBuffer
 from snapserve.migration.kv_lanes import KVSender
-from snapserve.migration.messages import BufferContents, Decoded, Description, JoinSession, Reply, Session
+from snapserve.migration.messages import Decoded, Description
 from snapserve.migration.offers import FindReplicas, ReplicaOffer
 from snapserve.migration.peers import Peers
+from snapserve.migration.rank_messages import BufferContents
+from snapserve.migration.session_messages import JoinSession, Reply, Session
 from snapserve.rpc import handshake
 from snapserve.rpc.peer_connection import PeerConnection, PeerError
 from snapserve.rpc.trust import Trust
@@ -63,7 +65,7 @@ class RemoteEngineClient:
 
     def _connect(self, request: Session | JoinSession) -> None:
         connection = handshake.connect(self._address, self._trust, request)
-        connection.longest_message = messages.LONGEST_ORDER
+        connection.longest_message = session_messages.LONGEST_ORDER
         self._connections.append(connection)
         if self._is_closed:
             raise PeerError("The session has ended.")
@@ -75,7 +77,7 @@ class RemoteEngineClient:
         connection.send(order)
         return connection.receive(Reply, _ANSWER_SECONDS).data
 
-    async def ask(self, order: messages.EngineCommand | messages.Forward, kind: type[Decoded] | Any) -> Decoded:
+    async def ask(self, order: messages.EngineCommand | session_messages.Forward, kind: type[Decoded] | Any) -> Decoded:
         if isinstance(order, messages.UrgentOrder) and len(self._connections) > _URGENT:
             return messages.decode(await self._urgent_thread(self._exchange, order, _URGENT), kind)
         return messages.decode(await self._main_thread(self._exchange, order), kind)
@@ -94,12 +96,12 @@ class RemoteEngineClient:
         await self._main_thread(send_and_deliver)
 
     def _deliver(self, contents: list[BufferContents], blocks: list[int]) -> None:
-        self.network_paths = messages.decode(self._exchange(messages.Deliver(contents, blocks)), list[str])
+        self.network_paths = messages.decode(self._exchange(session_messages.Deliver(contents, blocks)), list[str])
 
-    async def send(self, gather: messages.Gather, destination: EngineClient, blocks: list[int]) -> int:
+    async def send(self, gather: rank_messages.Gather, destination: EngineClient, blocks: list[int]) -> int:
         if not isinstance(destination, RemoteEngineClient):
             raise SnapserveError("blocks cannot be fetched from another host")
-        order = messages.Forward(gather, destination._address, destination._session.id, destination._transport)
+        order = session_messages.Forward(gather, destination._address, destination._session.id, destination._transport)
         contents: list[BufferContents] = await self.ask(order, list[BufferContents])
         await destination._main_thread(destination._deliver, contents, blocks)
         return sum(each.size for each in contents)

@@ -12,7 +12,7 @@ from snapserve.memory import torch_memory
 from snapserve.memory.device import Arena
 from snapserve.memory.pages import Mapping
 from snapserve.migration.kv_buffer import MOST_STAGED, KVBuffer, OutOfReach
-from snapserve.migration.messages import BufferContents
+from snapserve.migration.rank_messages import BufferContents
 from snapserve.snapshot.manifest import CHUNK
 from snapserve.units import MIB
 

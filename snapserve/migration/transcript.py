@@ -11,7 +11,17 @@ from dataclasses import dataclass, field
 import msgspec
 
 from snapserve.migration.events import CompletionEvents, Events
-from snapserve.migration.messages import Began, Body, End, Entry, Frame, ResponseHead, Step, StoredResponse, Unmovable
+from snapserve.migration.stream_messages import (
+    Began,
+    Body,
+    End,
+    Entry,
+    Frame,
+    ResponseHead,
+    Step,
+    StoredResponse,
+    Unmovable,
+)
 
 Outgoing = ResponseHead | Body | End
 

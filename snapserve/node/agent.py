@@ -21,7 +21,8 @@ from snapserve.api.replicas import ReplicaState, ReplicaStatus
 from snapserve.engine.process_cache import ProcessCache
 from snapserve.errors import InputError, SnapserveError, error_for
 from snapserve.migration.kv_transfer import check_same
-from snapserve.migration.messages import BLOCKS, HTTP, EngineAddress, Session
+from snapserve.migration.messages import EngineAddress
+from snapserve.migration.session_messages import BLOCKS, HTTP, Session
 from snapserve.node import checkpoints, standby
 from snapserve.node.arenas import Arenas
 from snapserve.node.engine_starts import EngineStarts

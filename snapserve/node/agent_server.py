@@ -6,7 +6,7 @@ import os
 from snapserve.api.commands import WriteCheckpoint
 from snapserve.api.node import AgentRequest, LockEngine
 from snapserve.engine.messages import FromWorker
-from snapserve.migration.messages import Session
+from snapserve.migration.session_messages import Session
 from snapserve.multicast.pinned_copies import OpenPinnedCopy
 from snapserve.node.agent import Agent
 from snapserve.rpc.messages import Done

@@ -6,13 +6,14 @@ import time
 
 from snapserve.api.commands import Checkpointed, Restored, WriteCheckpoint
 from snapserve.errors import InputError, SnapserveError, error_for
-from snapserve.migration import block_keys, messages
+from snapserve.migration import block_keys, messages, rank_messages
 from snapserve.migration.adapters import images_of
 from snapserve.migration.checkpoint import Checkpoint, Rank, Record, Writer
 from snapserve.migration.engine_client import LocalEngineClient, SerialExecutor, hold
 from snapserve.migration.kv_transfer import check_same, max_blocks
-from snapserve.migration.messages import BLOCKS, Keys
+from snapserve.migration.messages import Keys
 from snapserve.migration.ranks import Ranks
+from snapserve.migration.session_messages import BLOCKS
 from snapserve.node import old_checkpoints
 from snapserve.node.replica import Replica
 from snapserve.snapshot.image import Image
@@ -53,7 +54,7 @@ async def write(replica: Replica, request: WriteCheckpoint) -> Checkpointed:
                 batch = keys[first : first + batch_size]
                 if blocks := await hold(client, batch):
                     groups = list(map(block_keys.group_of, blocks))
-                    gather = messages.Gather(list(blocks.values()), on_host=True, groups=groups)
+                    gather = rank_messages.Gather(list(blocks.values()), on_host=True, groups=groups)
                     buffers = await client.on_ranks(Ranks.gather, gather)
                     # Release them in their earlier order, so that the cache goes on evicting as it would have.
                     await client.release(keys=batch[::-1])

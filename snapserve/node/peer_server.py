@@ -20,24 +20,13 @@ from snapserve.api import agent_client
 from snapserve.api.node import Offers
 from snapserve.errors import InputError, NotFoundError, SnapserveError
 from snapserve.gateway import node_metrics
-from snapserve.migration import gpu_direct, kv_lanes, messages, paths
+from snapserve.migration import gpu_direct, kv_lanes, messages, paths, session_messages
 from snapserve.migration.kv_buffer import KVBuffer
-from snapserve.migration.messages import (
-    BLOCKS,
-    HTTP,
-    MIGRATION_ROUTE,
-    SECRET_HEADER,
-    BufferContents,
-    Deliver,
-    EngineAddress,
-    Forward,
-    JoinSession,
-    Layout,
-    Reply,
-    Session,
-)
+from snapserve.migration.messages import MIGRATION_ROUTE, SECRET_HEADER, EngineAddress, Layout
 from snapserve.migration.offers import FindReplicas
+from snapserve.migration.rank_messages import BufferContents
 from snapserve.migration.ranks import Ranks
+from snapserve.migration.session_messages import BLOCKS, HTTP, Deliver, Forward, JoinSession, Reply, Session
 from snapserve.multicast.node import Handler, Node
 from snapserve.rpc import channel, client
 from snapserve.rpc.http_pool import JoinPool
@@ -104,7 +93,7 @@ class _PeerServer:
         if session.purpose == HTTP:
             self._relay.serve_pool(connection, functools.partial(self._admit_request, session))
             return
-        connection.longest_message = messages.LONGEST_ORDER
+        connection.longest_message = session_messages.LONGEST_ORDER
         # The agent keeps what the migration has reserved until this connection to it ends.
         with self._agent() as agent:
             migration = _Migration(agent.ask(session, EngineAddress), self._trust)
@@ -146,7 +135,7 @@ class _PeerServer:
 
     def _join_session(self, connection: PeerConnection, request: JoinSession) -> None:
         """Serve a lane, or urgent orders. Neither writes to a KV cache, so it may safely outlast its session."""
-        connection.longest_message = messages.LONGEST_ORDER
+        connection.longest_message = session_messages.LONGEST_ORDER
         received = Counter[tuple[str, ...]]()
         try:
             while migration := self._migrations.get(request.session):

@@ -19,7 +19,7 @@ from snapserve.engine.process_cache import ProcessCache
 from snapserve.engine.revision import Revision
 from snapserve.errors import SnapserveError
 from snapserve.migration.engine_client import LocalEngineClient
-from snapserve.migration.messages import BLOCKS
+from snapserve.migration.session_messages import BLOCKS
 from snapserve.node.arenas import Arenas
 from snapserve.node.ledger import Ledger
 from snapserve.node.workers import Workers

@@ -9,6 +9,10 @@ class Tagged(msgspec.Struct, tag=True):
     """A message that carries the name of its class."""
 
 
+class Compact(Tagged, omit_defaults=True):
+    """A message that leaves out the fields that have their default."""
+
+
 class Event(Tagged):
     text: str
     replica: str | None = None

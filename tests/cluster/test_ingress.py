@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from starlette.requests import Request
 
-from snapserve.migration.messages import Body, ResponseHead
+from snapserve.migration.stream_messages import Body, ResponseHead
 
 pytestmark = pytest.mark.vllm
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from snapserve.api.keys import ApiKeys
 from snapserve.engine.server_options import ServerOptions
 from snapserve.gateway.request_record import ID_HEADER
-from snapserve.migration.messages import Body, End, ResponseHead, encode_frames
+from snapserve.migration.stream_messages import Body, End, ResponseHead, encode_frames
 from snapserve.rpc import channel
 from tests.command import samples
 from tests.gateway.stand_ins import echo, through_gateway, until

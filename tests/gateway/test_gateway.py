@@ -10,7 +10,7 @@ from aiohttp import web
 from snapserve.engine.messages import ADAPTERS_HEADER, BLAME_HEADER, GUILTY, ISOLATION_HEADER, SUSPECT
 from snapserve.engine.server_options import ServerOptions
 from snapserve.migration.adapters import Adapter
-from snapserve.migration.messages import Body, End, ResponseHead, encode_frames
+from snapserve.migration.stream_messages import Body, End, ResponseHead, encode_frames
 from tests.gateway.stand_ins import echo, through_gateway, until
 
 

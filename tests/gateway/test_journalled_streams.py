@@ -10,8 +10,8 @@ from aiohttp import web
 
 from snapserve.gateway import exposition, stored_responses
 from snapserve.gateway.feed import Feed
-from snapserve.migration import messages
-from snapserve.migration.messages import Body, End, ResponseHead, StoredResponse, Unmovable
+from snapserve.migration import stream_messages
+from snapserve.migration.stream_messages import Body, End, ResponseHead, StoredResponse, Unmovable
 from tests.command import samples
 from tests.gateway.stand_ins import through_gateway, until
 
@@ -25,8 +25,8 @@ EVENTS = {
 async def dies_after_an_event(request):
     event = EVENTS[request.path]
     await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
-    is_journalled = messages.STREAM_HEADER in request.headers
-    await response.write(messages.encode_frames([HEAD, Unmovable(), Body(event)]) if is_journalled else event)
+    is_journalled = stream_messages.STREAM_HEADER in request.headers
+    await response.write(stream_messages.encode_frames([HEAD, Unmovable(), Body(event)]) if is_journalled else event)
     await asyncio.sleep(0.1)
     request.transport.abort()
     return response
@@ -58,12 +58,12 @@ class FeedingReplica:
         self.feed, self.streams = None, []
 
     async def __call__(self, request):
-        name = request.headers[messages.FEED_HEADER]
-        await (response := web.StreamResponse(headers={messages.FEED_HEADER: name})).prepare(request)
-        if request.path == messages.FEED_ROUTE:
+        name = request.headers[stream_messages.FEED_HEADER]
+        await (response := web.StreamResponse(headers={stream_messages.FEED_HEADER: name})).prepare(request)
+        if request.path == stream_messages.FEED_ROUTE:
             self.feed = response
         else:
-            self.streams.append(request.headers[messages.STREAM_HEADER])
+            self.streams.append(request.headers[stream_messages.STREAM_HEADER])
         try:
             await asyncio.Future()
         finally:
@@ -71,7 +71,9 @@ class FeedingReplica:
                 self.feed = None
 
     async def send(self, frames_of):
-        await self.feed.write(messages.encode_batch([(name, frames_of(n)) for n, name in enumerate(self.streams)]))
+        await self.feed.write(
+            stream_messages.encode_batch([(name, frames_of(n)) for n, name in enumerate(self.streams)])
+        )
 
 
 @pytest.mark.parametrize("breaks", [False, True])

@@ -13,8 +13,8 @@ from snapserve.errors import SnapserveError
 from snapserve.gateway.endpoints import RevisionId
 from snapserve.gateway.pool import EndpointPool
 from snapserve.migration import peers, remote_client
-from snapserve.migration.messages import BLOCKS, HTTP, Session
 from snapserve.migration.offers import ReplicaOffer
+from snapserve.migration.session_messages import BLOCKS, HTTP, Session
 from snapserve.node.agent import Agent
 from snapserve.notifier import Notifier
 

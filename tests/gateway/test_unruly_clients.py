@@ -13,7 +13,7 @@ from aiohttp import web
 
 from snapserve.api.keys import ApiKeys
 from snapserve.gateway import bodies, server
-from snapserve.migration.messages import Body, End, ResponseHead, encode_frames
+from snapserve.migration.stream_messages import Body, End, ResponseHead, encode_frames
 from snapserve.units import KIB, MIB
 from tests.gateway.stand_ins import echo, through_gateway, until
 

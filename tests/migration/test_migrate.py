@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import snapserve
-from snapserve.migration.messages import MIGRATION_ROUTE, STREAM_HEADER
+from snapserve.migration.messages import MIGRATION_ROUTE
+from snapserve.migration.stream_messages import STREAM_HEADER
 from tests.command import ask, metrics, request, status, wait_until
 from tests.conftest import HAS_GPU
 from tests.fleet.fleets import FORKED

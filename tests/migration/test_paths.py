@@ -9,12 +9,14 @@ import pytest
 
 from snapserve.api.commands import Migrated
 from snapserve.errors import DamagedError
-from snapserve.migration import block_keys, kv_lanes, messages
+from snapserve.migration import block_keys, kv_lanes, messages, session_messages
 from snapserve.migration.kv_buffer import KVBuffer, OutOfReach
 from snapserve.migration.kv_transfer import KVTransfer
-from snapserve.migration.messages import BufferContents, Description, EngineAddress, Session
+from snapserve.migration.messages import Description, EngineAddress
 from snapserve.migration.peers import Peers
+from snapserve.migration.rank_messages import BufferContents
 from snapserve.migration.remote_client import RemoteEngineClient, trust_of
+from snapserve.migration.session_messages import Session
 from snapserve.node import peer_server
 from snapserve.units import MIB
 
@@ -101,7 +103,7 @@ def test_the_other_hosts_node_names_the_transport_although_its_lane_is_late(stor
     monkeypatch.setattr(peer_server._Migration, "ask_engine", lambda *_: messages.encode(messages.Layout([], {}, None)))
     store.create()
     with peer_server.open_node(store, ["127.0.0.1:0"], trust_of(peers)) as node:
-        client = RemoteEngineClient(node.addresses[0], peers, Session("m-0", {}, messages.BLOCKS))
+        client = RemoteEngineClient(node.addresses[0], peers, Session("m-0", {}, session_messages.BLOCKS))
         with contextlib.closing(client):
             transfer = KVTransfer(Engines(), client, engine(), asyncio.run(client.describe()))
             asyncio.run(client.scatter([KVBuffer.blank(BufferContents(MIB, [], True))], [0]))

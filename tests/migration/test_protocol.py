@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snapserve.migration import messages, plan
-from snapserve.migration.messages import Began, Body, End, ResponseHead
+from snapserve.migration import plan, stream_messages
 from snapserve.migration.plan import Choice, Load
 from snapserve.migration.protocol import MAX_ROUNDS, CopyRound, MigrationProtocol, MigrationStep
+from snapserve.migration.stream_messages import Began, Body, End, ResponseHead
 from snapserve.migration.transcript import Diverged, ReplicaOutput, Transcript
 
 seeded = settings(derandomize=True, database=None, max_examples=500, deadline=None)
@@ -94,7 +94,7 @@ def test_a_client_gets_each_event_once_and_in_order_wherever_replicas_break_off(
         frames = [*(Began(str(choice), b"") for choice in range(len(lengths))), HEAD]
         for at, choice in enumerate(order):
             if (number := order[:at].count(choice)) >= transcript.outputs.get(str(choice), 0):
-                frames.append(messages.Step(str(choice), (number,)))
+                frames.append(stream_messages.Step(str(choice), (number,)))
             frames.append(event(choice, number, created=replica))
         frames += [Body(b"[DONE]"), End()]
         leg, replica = ReplicaOutput(), replica + 1
@@ -126,10 +126,10 @@ def test_a_replica_that_answers_otherwise_is_noticed():
 @seeded
 @given(st.lists(st.lists(st.binary().map(Body), min_size=1)), st.integers(1, 40))
 def test_frames_come_out_whole_however_they_are_cut(groups, piece):
-    data, buffer, found = b"".join(map(messages.encode_frames, groups)), bytearray(), []
+    data, buffer, found = b"".join(map(stream_messages.encode_frames, groups)), bytearray(), []
     for at in range(0, len(data), piece):
         buffer += data[at : at + piece]
-        found += messages.take_frames(buffer)
+        found += stream_messages.take_frames(buffer)
     assert found == [frame for group in groups for frame in group] and not buffer
 
 
@@ -161,7 +161,7 @@ def test_a_held_journal_grows_only_to_its_limits():
     transcript, leg = Transcript(), ReplicaOutput()
     leg.backlog += [Began("0", b""), HEAD]
     transcript.advance(leg, is_owner=True)
-    leg.backlog += [frame for number in range(3) for frame in (messages.Step("0", (number,)), event(0, number))]
+    leg.backlog += [frame for number in range(3) for frame in (stream_messages.Step("0", (number,)), event(0, number))]
     assert transcript.advance(leg, True, limits={}) == []
     assert transcript.advance(leg, True, limits={"0": 2}) == [event(0, 0), event(0, 1)]
     assert transcript.outputs == {"0": 2} and transcript.advance(leg, True) == [event(0, 2)]

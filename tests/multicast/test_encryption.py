@@ -11,7 +11,8 @@ import pytest
 from snapserve.errors import InputError, SnapserveError
 from snapserve.migration import kv_lanes
 from snapserve.migration.kv_buffer import KVBuffer
-from snapserve.migration.messages import BufferContents, BufferRange, JoinSession, RangeReceived
+from snapserve.migration.rank_messages import BufferContents
+from snapserve.migration.session_messages import BufferRange, JoinSession, RangeReceived
 from snapserve.multicast import pull
 from snapserve.multicast.node import Node
 from snapserve.rpc import addresses, handshake, tls

@@ -10,7 +10,8 @@ import pytest
 from snapserve.errors import DamagedError, SnapserveError
 from snapserve.migration import kv_lanes
 from snapserve.migration.kv_buffer import KVBuffer
-from snapserve.migration.messages import LONGEST_ORDER, BufferContents, Reply
+from snapserve.migration.rank_messages import BufferContents
+from snapserve.migration.session_messages import LONGEST_ORDER, Reply
 from snapserve.multicast import chunk_cache, pace, pull
 from snapserve.multicast.fetch import PeerFetch, _Lane
 from snapserve.multicast.messages import LONGEST_RUN

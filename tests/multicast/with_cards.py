@@ -19,7 +19,8 @@ from snapserve.memory.pages import Mapping
 from snapserve.migration import kv_lanes
 from snapserve.migration.gpu_direct import RdmaTargets
 from snapserve.migration.kv_buffer import KVBuffer
-from snapserve.migration.messages import BufferContents, BufferRange
+from snapserve.migration.rank_messages import BufferContents
+from snapserve.migration.session_messages import BufferRange
 from snapserve.multicast import cards, direct, lanes, pull, push, rail_trials, rdma
 from snapserve.multicast.bundle import ChunkTable
 from snapserve.multicast.chunk_cache import ChunkCache

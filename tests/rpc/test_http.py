@@ -13,8 +13,9 @@ from yarl import URL
 
 from snapserve.errors import SnapserveError
 from snapserve.gateway.remote_endpoint import RemoteEndpoint
-from snapserve.migration.messages import EngineAddress, Session
+from snapserve.migration.messages import EngineAddress
 from snapserve.migration.peers import Peers
+from snapserve.migration.session_messages import Session
 from snapserve.node import peer_server
 from snapserve.rpc import channel, http_connector, http_pool
 from snapserve.rpc.server import UnixServer, listening

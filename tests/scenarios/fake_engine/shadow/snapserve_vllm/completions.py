@@ -7,7 +7,7 @@ import zlib
 from aiohttp import web
 
 from . import switches
-from .internals import migration_messages as migration
+from .internals import stream_messages
 
 _SEQUENCE = "0"
 _SLOW_STEP_SECONDS = 0.1
@@ -33,13 +33,13 @@ class Completion:
         self.adopted = asyncio.Event()
 
     def follow(self, journal):
-        self.replayed += sum(len(entry.tokens) for entry in journal if isinstance(entry, migration.Step))
+        self.replayed += sum(len(entry.tokens) for entry in journal if isinstance(entry, stream_messages.Step))
 
     async def answer_plainly(self, request):
         response = web.StreamResponse(headers=self._head().headers)
         await response.prepare(request)
         async for frames in self._frames():
-            await response.write(b"".join(frame.data for frame in frames if isinstance(frame, migration.Body)))
+            await response.write(b"".join(frame.data for frame in frames if isinstance(frame, stream_messages.Body)))
         return response
 
     async def answer_in_frames(self, request, is_held):
@@ -48,18 +48,18 @@ class Completion:
         if is_held:
             await self.adopted.wait()
         async for frames in self._frames():
-            await response.write(migration.encode_frames(frames))
+            await response.write(stream_messages.encode_frames(frames))
         return response
 
     def _head(self):
-        return migration.ResponseHead(
+        return stream_messages.ResponseHead(
             200, [("content-type", "text/event-stream" if self._is_streamed else "application/json")]
         )
 
     async def _frames(self):
         """Yield lists of frames. A step and its event are in the same list, so the gateway gets both or neither."""
         frames = [self._head()] if self._is_streamed else []
-        frames.append(migration.Began(_SEQUENCE, json.dumps(self._body.get("prompt")).encode()))
+        frames.append(stream_messages.Began(_SEQUENCE, json.dumps(self._body.get("prompt")).encode()))
         text = ""
         for position in range(self._length):
             is_last, is_new = position == self._length - 1, position >= self.replayed
@@ -68,17 +68,17 @@ class Completion:
                 frames = []
                 await self._wait_if_slow(is_last)
             if is_new:
-                frames.append(migration.Step(_SEQUENCE, (position,), finish=1 if is_last else None))
+                frames.append(stream_messages.Step(_SEQUENCE, (position,), finish=1 if is_last else None))
             # The weights are read for each token, so a stream shows it if they are taken away or swapped under it.
             token = f"{self._worker.weights}{self._adapter}:{position} "
             text += token
             if self._is_streamed:
-                frames.append(migration.Body(b"data: %s\n\n" % self._json(token, is_last)))
+                frames.append(stream_messages.Body(b"data: %s\n\n" % self._json(token, is_last)))
         if self._is_streamed:
-            frames.append(migration.Body(b"data: [DONE]\n\n"))
+            frames.append(stream_messages.Body(b"data: [DONE]\n\n"))
         else:
-            frames += [self._head(), migration.Body(self._json(text, is_last=True))]
-        yield [*frames, migration.End()]
+            frames += [self._head(), stream_messages.Body(self._json(text, is_last=True))]
+        yield [*frames, stream_messages.End()]
 
     def _is_slow(self):
         return self._is_streamed and switches.is_on("stream slowly", self._worker.weights)

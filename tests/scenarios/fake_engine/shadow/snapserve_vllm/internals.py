@@ -2,7 +2,7 @@
 
 from snapserve.engine import messages as engine_messages
 from snapserve.engine.arguments import Arguments
-from snapserve.migration import kv_buffer
+from snapserve.migration import kv_buffer, rank_messages, stream_messages
 from snapserve.migration import messages as migration_messages
 from snapserve.migration.adapters import Adapter
 from snapserve.rpc import client, unix
@@ -27,6 +27,8 @@ __all__ = [
     "files",
     "kv_buffer",
     "migration_messages",
+    "rank_messages",
+    "stream_messages",
     "unix",
     "viewed_image",
 ]

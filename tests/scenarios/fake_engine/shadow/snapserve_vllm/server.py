@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from .completions import Completion, prompt_logprobs
-from .internals import Adapter, Arguments, Image, Store, files
+from .internals import Adapter, Arguments, Image, Store, files, stream_messages
 from .internals import engine_messages as messages
 from .internals import migration_messages as migration
 from .worker import Worker, answer_migrations
@@ -50,10 +50,10 @@ class Server:
         if model not in self._names and model not in self._adapters:
             raise web.HTTPNotFound(text=f"The model `{model}` does not exist.")
         completion = Completion(body, self._worker, f"+{self._adapters[model]}" if model in self._adapters else "")
-        header = request.headers.get(migration.STREAM_HEADER)
+        header = request.headers.get(stream_messages.STREAM_HEADER)
         if header is None:
             return await completion.answer_plainly(request)
-        name = header.removeprefix(migration.HELD)
+        name = header.removeprefix(stream_messages.HELD)
         is_held = name != header
         if is_held:
             self._held[name] = completion

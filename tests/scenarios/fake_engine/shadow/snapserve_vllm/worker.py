@@ -9,7 +9,18 @@ import time
 import msgspec
 
 from . import switches
-from .internals import Done, Image, ImageWriter, Store, client, engine_images, kv_buffer, unix, viewed_image
+from .internals import (
+    Done,
+    Image,
+    ImageWriter,
+    Store,
+    client,
+    engine_images,
+    kv_buffer,
+    rank_messages,
+    unix,
+    viewed_image,
+)
 from .internals import engine_messages as messages
 from .internals import migration_messages as migration
 
@@ -99,8 +110,8 @@ def answer_migrations(listener: socket.socket):
     while True:
         connection, _ = listener.accept()
         with contextlib.suppress(OSError), connection, unix.receive_frame(connection) as (data, _):
-            is_examined = isinstance(migration.decode(data, migration.RankRequest), migration.Examine)
-            kv_buffer.send(connection, migration.Examined(1, {}, {}, 1) if is_examined else migration.Nothing())
+            is_examined = isinstance(migration.decode(data, rank_messages.RankRequest), rank_messages.Examine)
+            kv_buffer.send(connection, rank_messages.Examined(1, {}, {}, 1) if is_examined else rank_messages.Nothing())
 
 
 def _sender():
