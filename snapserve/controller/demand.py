@@ -16,10 +16,13 @@ class Demand:
         self._last_needed = {replicas: now}
 
     def wanted(self, now: float, replicas: int, most: int, idle_timeout: float | None) -> int:
-        """The replica count for the load. It rises at once, and falls only to the peak within the idle timeout."""
+        """The replica count for the load. It rises at once, and falls only to the peak within the idle timeout.
+
+        It is never above `most`, even if more replicas are left from a failed `scale` or a higher limit.
+        """
 
         def peak(since: float) -> int:
             return max((count for count, when in self._last_needed.items() if when >= since), default=0)
 
         kept = replicas if idle_timeout is None else min(replicas, peak(now - idle_timeout))
-        return max(kept, min(peak(now), most))
+        return min(max(kept, peak(now)), most)

@@ -21,3 +21,9 @@ def test_a_count_that_the_operator_sets_lasts_an_idle_timeout_and_an_old_peak_do
     demand.note(0, 99, capacity=4)
     demand.restart(1, replicas=2)
     assert [demand.wanted(now, 2, most=8, idle_timeout=30) for now in (2, 32)] == [2, 0]
+
+
+def test_replicas_beyond_the_most_go_however_high_the_load_is():
+    demand = Demand()
+    demand.note(0, 99, capacity=4)
+    assert [demand.wanted(0, replicas=3, most=2, idle_timeout=timeout) for timeout in (30, None)] == [2, 2]
