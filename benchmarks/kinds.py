@@ -165,7 +165,7 @@ def _quantise(folder: Path, method: str) -> None:
     weights, config = folder / "model.safetensors", folder / "config.json"
     converted = quantised.convert(safetensors.torch.load(weights.read_bytes()), method)
     safetensors.torch.save_file(converted, weights, {"format": "pt"})
-    described = {"quantization_config": {"quant_method": method, **quantised.CONFIGS[method]}}
+    described = {"quantization_config": quantised.config_for(method)}
     config.write_text(json.dumps(json.loads(config.read_text()) | described))
 
 

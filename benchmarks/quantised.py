@@ -8,15 +8,19 @@ import torch
 Tensors = dict[str, torch.Tensor]
 _GROUP = 128
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
-_FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 _ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(64)]
-CONFIGS: dict[str, dict[str, Any]] = {
+_CONFIGS: dict[str, dict[str, Any]] = {
     "awq": {"bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"},
     "gptq": {"bits": 4, "group_size": _GROUP, "sym": True, "desc_act": False},
     "fp8": {"activation_scheme": "dynamic", "weight_block_size": [_GROUP, _GROUP], "modules_to_not_convert": _ROUTERS},
     "mxfp4": {"modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]},
 }
-"""For `quantization_config`, by its `quant_method`."""
+
+
+def config_for(method: str) -> dict[str, Any]:
+    """The `quantization_config` of a converted model."""
+    return {"quant_method": method, **_CONFIGS[method]}
 
 
 def _nibbles(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,7 +58,8 @@ def _fp8(weight: torch.Tensor) -> Tensors:
 def _mxfp4(experts: torch.Tensor) -> Tensors:
     groups = experts.float().transpose(1, 2).unflatten(-1, (-1, 32))
     exponents = (groups.abs().amax(-1, keepdim=True) / 6).log2().ceil()
-    magnitudes = torch.bucketize((groups.abs() / 2**exponents).contiguous(), (_FP4_VALUES[1:] + _FP4_VALUES[:-1]) / 2)
+    values = torch.tensor(_FP4_VALUES)
+    magnitudes = torch.bucketize((groups.abs() / 2**exponents).contiguous(), (values[1:] + values[:-1]) / 2)
     codes = (magnitudes + 8 * (groups < 0)).to(torch.uint8)
     return {"_blocks": codes[..., ::2] | codes[..., 1::2] << 4, "_scales": (exponents[..., 0] + 127).to(torch.uint8)}
 
@@ -63,6 +68,7 @@ _METHODS: dict[str, Callable[[torch.Tensor], Tensors]] = {"awq": _awq, "gptq": _
 
 
 def convert(tensors: Tensors, method: str) -> Tensors:
+    """The tensors must be on torch's default device."""
     converted: Tensors = {}
     for name, tensor in tensors.items():
         if name.endswith("_proj" if method == "mxfp4" else "_proj.weight"):
