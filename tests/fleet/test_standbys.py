@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from snapserve.engine.messages import CONTROL_ROUTE
+from snapserve.gateway.relay import REPLICA_HEADER
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from tests.checkpoints import MIB, flip_byte, llama_tensors, write_llama
@@ -258,10 +259,13 @@ def test_20_cycles_and_plain_vllms_logprobs_at_tensor_parallel_2_without_migrati
         body = {"model": "m", "prompt": PROMPT, "max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
         expected = plain.result()
         chosen = [step[str(token)] for token, step in zip(expected["tokens"], expected["logprobs"], strict=True)]
-        for replica in replicas:
-            assert replica["started"] == "restored"
-            assert ask(url, "/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"] == chosen
-        assert "--no-migration is given" in snapserve("migrate", replica["id"], code=3).stderr
+        assert [replica["started"] for replica in replicas] == ["restored"] * 2
+        answers = {}
+        for salt in ("one", "another"):  # A hit in the prefix cache would choose the replica, and change the rounding.
+            with request(url, "/v1/completions", body | {"cache_salt": salt}) as response:
+                answers[response.headers[REPLICA_HEADER]] = json.load(response)["choices"][0]["logprobs"]
+        assert [answers[replica["id"]]["token_logprobs"] for replica in replicas] == [chosen] * 2
+        assert "--no-migration is given" in snapserve("migrate", replicas[0]["id"], code=3).stderr
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -135,7 +136,8 @@ def test_an_order_fails_as_its_core_dies_and_the_replica_keeps_trying_to_come_ba
     with host.start("checkpoint", replica.id) as command:
         time.sleep(1.5)
         core.kill()
-        assert "its core has died" in command.communicate()[1]
+        # The agent may end the API server before that has answered.
+        assert re.search("its core has died|its process does not answer", command.communicate()[1])
     wait_until(lambda: [r for r in host.in_state("failed") if r.restarts > replica.restarts + 1 and r.error])
     host.let_go()
     assert serving(host, 1)[0].id == replica.id and undisturbed(host, BYSTANDERS[:1]) == host.expected[:1]
