@@ -50,6 +50,7 @@ _GATED_DELTA = _EXPERTS | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_MTP_LAYERS = "num_nextn_predict_layers"
 _BFLOAT16: dict[str, Any] = {"dtype": "bfloat16"}
 _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
@@ -105,6 +106,7 @@ KINDS = {
     ),
     "fp8-kv-cache": Kind("llama", {}, _BFLOAT16 | {"kv_cache_dtype": "fp8"}),
     "n-gram": Kind("llama", {}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
+    "mtp": Kind("qwen2", {_MTP_LAYERS: 1}, {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}),
     "llava": Kind("llava", _LLAVA),
     "llava-on-gemma3": Kind("llava", _LLAVA, text_config=_WINDOWS | {"model_type": "gemma3_text"}),
 }
@@ -131,6 +133,8 @@ def write(kind: Kind, folder: Path) -> Path:
     for parameter in model.parameters():  # As they are made, biases are zero and the context hardly matters.
         parameter.data += 0.05 * torch.randn_like(parameter)
     model.bfloat16().save_pretrained(folder)
+    if _MTP_LAYERS in kind.config:
+        _make_mimo(folder)
     if kind.quantised_as:
         _quantise(folder, kind.quantised_as)
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"<{n}>" for n in range(256, _VOCABULARY - 1)), _IMAGE]
@@ -154,19 +158,41 @@ def with_eagle_head(kind: Kind, folder: Path) -> Kind:
     # A head uses the target's embeddings and output layer, and its first layer has no norm before it.
     layer = {name: each for name, each in llama.items() if ".layers." in name and "input_layernorm" not in name}
     head = {name.removeprefix("model."): each for name, each in layer.items()}
-    width = _SHAPE["hidden_size"]
-    head["fc.weight"] = 0.05 * torch.randn(width, 2 * width, dtype=torch.bfloat16)
+    head["fc.weight"] = _input_projection()
     safetensors.torch.save_file(head, weights, {"format": "pt"})
     draft = {"method": "eagle", "model": str(folder), "num_speculative_tokens": 2}
     return replace(kind, settings=kind.settings | {"speculative_config": draft})
 
 
+def _make_mimo(folder: Path) -> None:
+    """Turn a Qwen 2 into a MiMo, which has one more layer for multi-token prediction."""
+    weights = folder / "model.safetensors"
+    tensors = safetensors.torch.load(weights.read_bytes())
+    first = "model.layers.0."
+    layer = {name.removeprefix(first): each for name, each in tensors.items() if name.startswith(first)}
+    layer |= {f"{name}_layernorm.weight": tensors["model.norm.weight"] for name in ("token", "hidden", "final")}
+    layer["input_proj.weight"] = _input_projection()
+    tensors |= {f"model.mtp_layers.0.{name}": each.clone() for name, each in layer.items()}
+    safetensors.torch.save_file(tensors, weights, {"format": "pt"})
+    _change_config(folder, architectures=["MiMoForCausalLM"])
+
+
+def _input_projection() -> torch.Tensor:
+    """A draft's first weight, which joins a token's embedding with the target's hidden state."""
+    width = _SHAPE["hidden_size"]
+    return 0.05 * torch.randn(width, 2 * width, dtype=torch.bfloat16)
+
+
+def _change_config(folder: Path, **changes: object) -> None:
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+
 def _quantise(folder: Path, method: str) -> None:
-    weights, config = folder / "model.safetensors", folder / "config.json"
+    weights = folder / "model.safetensors"
     converted = quantised.convert(safetensors.torch.load(weights.read_bytes()), method)
     safetensors.torch.save_file(converted, weights, {"format": "pt"})
-    described = {"quantization_config": quantised.config_for(method)}
-    config.write_text(json.dumps(json.loads(config.read_text()) | described))
+    _change_config(folder, quantization_config=quantised.config_for(method))
 
 
 def _name_as_on_the_hub(path: Path) -> None:

@@ -20,7 +20,7 @@ SETTINGS = {"max_model_len": 4096, "dtype": "float32", "block_size": 32}
 # One engine has a picture, sliding windows and a method that cannot take processed weights. That saves two starts.
 MORE_SETTINGS = {"llava-on-gemma3": {"quantization": stand_in_quantisation.NAME}}
 ON_A_GPU = ["awq", "gptq", "gpt-oss", "qwen3-moe", "qwen3-moe-fp8", "qwen3-next", "deepseek", "fp8-kv-cache"]
-ON_A_GPU += ["n-gram", "eagle"]
+ON_A_GPU += ["n-gram", "eagle", "mtp"]
 
 
 def sampling(kind):
