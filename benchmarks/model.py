@@ -70,7 +70,7 @@ def write_weights(folder: Path, config: Any, quantised_as: str | None) -> None:
     def write(number: int) -> dict[str, str]:
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         random = torch.Generator(_DEVICE).manual_seed(number)
-        tensors = {}
+        tensors: quantised.Tensors = {}
         for name, size in shards[number].items():
             with torch.device(_DEVICE):
                 made = {name: _random_tensor(name, size, config.dtype, random)}
