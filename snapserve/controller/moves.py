@@ -67,13 +67,19 @@ def _check_source(state: ControllerState, replica: str) -> Deployment:
     return deployment
 
 
+def _check_source_again(state: ControllerState, replica: str, deployment: Deployment) -> None:
+    """While the command waited, its source may have become a standby, and have woken for another deployment."""
+    if _check_source(state, replica) is not deployment:
+        raise InputError(f"{replica} cannot be migrated, because it no longer serves {deployment.name}.")
+
+
 async def _migrate(controller: Reconciler, deployment: Deployment, request: Migrate) -> tuple[Migrated, Operation]:
     """Returns the report, and the operation by which the source comes to stand by."""
     state = controller.state
     to, is_added = (request.to, False) if request.peers else await _destination(controller, deployment, request)
     # If the rest fails, the plan takes one replica away again, and that one stands by.
     deployment.keeps_spare = deployment.keeps_spare or is_added
-    _check_source(state, request.replica)
+    _check_source_again(state, request.replica, deployment)
     _, node, info = locate(state, request.replica)
     spec = deployment.revisions[info.key]
     moving = Operation(deployment, spec, request.replica, ReplicaState.DRAINING, node, is_closed=True)
@@ -86,7 +92,7 @@ async def _migrate(controller: Reconciler, deployment: Deployment, request: Migr
         deployment.keeps_spare = True
         deployment.forwards_to = request.peers or deployment.forwards_to
         state.status(deployment.name).demand.restart(time.monotonic(), deployment.replicas)
-        controller.begin(leaving, removals.remove)  # At once, so that the source is never opened again.
+        controller.begin(leaving, removals.retire)  # At once, so that the source is never opened again.
 
     await controller.begin(moving, move).task
     return total, leaving
@@ -117,7 +123,7 @@ async def _ask_gateways(state: ControllerState, request: Migrate, to: str | None
 async def _destination(controller: Reconciler, deployment: Deployment, request: Migrate) -> tuple[str, bool]:
     """Returns a replica that serves, and whether it was added for this."""
     state = controller.state
-    _check_source(state, request.replica)
+    _check_source_again(state, request.replica, deployment)
     _, source_node, source = locate(state, request.replica)
     observed = [r for r in state.observe().replicas if r.id != request.replica and r.node not in state.draining_nodes]
     if request.to:

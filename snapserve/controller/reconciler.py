@@ -53,7 +53,7 @@ class Reconciler:
         logger.info("Controlling %d nodes, with %s.", len(state.nodes.by_id), list(state.desired.deployments))
         state.nodes.on_join = self._prepare_new_node
         await state.nodes.refresh()
-        routes.publish(state)
+        # Routes are published only after the first plan, or a replica that was being taken away would open again.
         self._loops = [asyncio.create_task(self._reconcile_at_each_change()), asyncio.create_task(self._list_nodes())]
 
     def stop(self) -> None:
@@ -169,9 +169,10 @@ class Reconciler:
         if info.is_restarting and deployment.replicas:
             state.report(deployment, f"Another replica or a standby takes the place of {action.replica}.")
         spec = deployment.revisions.get(info.key, deployment.spec)
-        self.begin(
-            Operation(deployment, spec, action.replica, ReplicaState.DRAINING, node, action.to_pool), removals.remove
-        )
+        operation = Operation(deployment, spec, action.replica, ReplicaState.DRAINING, node, action.to_pool)
+        # On a draining node it serves until its replacement does.
+        operation.is_closed = node in state.usable_nodes
+        self.begin(operation, removals.remove)
 
     def begin(self, operation: Operation, work: Work) -> Operation:
         self.state.operations[operation.replica] = operation

@@ -25,15 +25,9 @@ async def remove(state: ControllerState, operation: Operation) -> None:
     node = operation.node
     assert node is not None
     info = node.replica(operation.replica)
-    if (
-        info
-        and info.status.state is ReplicaState.SERVING
-        and operation.deployment.is_routed
-        and not operation.is_closed
-    ):
+    if info and info.status.state is ReplicaState.SERVING and operation.deployment.is_routed:
         await _evacuate(state, operation, node)
-    operation.is_closed = True
-    await _retire(state, operation, node)
+    await retire(state, operation)
 
 
 async def _evacuate(state: ControllerState, operation: Operation, node: NodeHandle) -> None:
@@ -92,7 +86,11 @@ async def _ask_gateways(state: ControllerState, replicas: list[str], deadline: f
     return total
 
 
-async def _retire(state: ControllerState, operation: Operation, node: NodeHandle) -> None:
+async def retire(state: ControllerState, operation: Operation) -> None:
+    """Stop a replica, or make it a standby, once the requests that are left on it have ended."""
+    node = operation.node
+    assert node is not None
+    operation.is_closed = True
     routes.publish(state)
     depth = starts.standby_depth(operation.deployment) if operation.to_pool else None
     retiring = asyncio.ensure_future(node.ask(RetireEngine(operation.replica, depth), NodeState))

@@ -1,6 +1,7 @@
 """Random commands and faults against the real controller, on simulated nodes and in virtual time.
 
 A failure names its seed. SEEDS=123 repeats that one, and SEEDS=0-2000 runs more than usual.
+The order of sets differs between runs, so a seed may have to be repeated many times.
 """
 
 import asyncio
@@ -11,13 +12,14 @@ import os
 import random
 import time
 import traceback
+from unittest import mock
 
 import msgspec
 import pytest
 
 from snapserve.api import commands
 from snapserve.api.commands import Policy
-from snapserve.controller import routes, starts
+from snapserve.controller import removals, routes, starts
 from snapserve.controller.desired import Deployment
 from snapserve.controller.reconciler import Reconciler
 from snapserve.controller.saver import Saver
@@ -37,10 +39,13 @@ CONVERGENCE_SECONDS = 300
 QUIET_SECONDS = 6
 MOST_RECONCILIATIONS_A_SECOND = 60
 ANY = object()
+SEED_WITH_A_LATE_MIGRATE = 5799
 
 
 def seeds():
-    first, _, last = os.environ.get("SEEDS", "0-29").partition("-")
+    if "SEEDS" not in os.environ:
+        return [*range(30), SEED_WITH_A_LATE_MIGRATE]
+    first, _, last = os.environ["SEEDS"].partition("-")
     return range(int(first), int(last or first) + 1)
 
 
@@ -215,6 +220,9 @@ def differences(world, operator):
         return
     most_standbys = 0
     for name, deployment in desired.deployments.items():
+        # A rollout that a `stop` has overtaken makes a new deployment, and at no replicas nothing checks its weights.
+        if deployment.spec.image == BAD_MODEL and not (deployment.previous or deployment.rollout):
+            continue
         serving = {engine.id for engine in engines if engine.state is SERVING and engine.spec.name == name}
         standbys = [e for e in engines if e.state is STANDBY and e.spec.arguments == deployment.spec.arguments]
         most_standbys += max(deployment.policy.standby, deployment.max_replicas)
@@ -299,6 +307,33 @@ def without_fsync(monkeypatch):
 def test_it_converges_and_keeps_its_promises_whatever_happens(is_cluster, tmp_path):
     failures = [f"Seed {seed}: {found[0]}" for seed in seeds() if (found := violations_of(seed, is_cluster, tmp_path))]
     assert not failures, "\n".join(failures)
+
+
+def test_a_new_controller_opens_no_replica_that_the_last_was_taking_away(tmp_path):
+    world = World(random.Random(0), tmp_path, is_cluster=True)
+
+    def open_routes():
+        (deployment,) = world.nodes[HEAD].sync.routing_table.deployments
+        return sum(route.is_open for route in deployment.routes)
+
+    async def scale_down_and_restart():
+        world.add_node(2)
+        world.ceiling = lambda _: 2
+        await world.start()
+        spec = RevisionSpec(name="a", model="v1", gpus=["any"], timeout=TIMEOUT)
+        await world.send(commands.Warm(spec=spec, replicas=2, policy=Policy(), api_keys=["x"]))
+        with mock.patch.object(removals, "retire", lambda *_: asyncio.Future()):
+            world.send(commands.Scale("a", 1, TIMEOUT))
+            await asyncio.sleep(2)
+            assert (open_routes(), len(world.engines())) == (1, 2)
+            world.ceiling = lambda _: 1
+        await world.restart_controller()
+        await asyncio.sleep(5)
+        assert (open_routes(), len(world.engines())) == (1, 1)
+        await world.shut_down()
+
+    virtual_time.run(scale_down_and_restart())
+    assert not world.violations
 
 
 def do_nothing(*_):
