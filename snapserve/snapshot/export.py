@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from snapserve.errors import InputError
 from snapserve.memory.device import Progress, no_progress
@@ -70,7 +69,7 @@ def _write_weights(image: Image, draft: Path, progress: Progress) -> None:
             with (draft / name).open("wb") as file:
                 file.write(encode_header(shard, image.header.metadata))
                 for piece in (piece for tensor in shard for piece in _contiguous(reader, part, tensor)):
-                    progress(file.write(piece.data))
+                    progress(file.write(piece))
                 file.flush()
                 os.fsync(file.fileno())
         if len(shards) > 1:
@@ -122,13 +121,13 @@ def _shards(tensors: list[Tensor]) -> list[list[Tensor]]:
     return [sorted(shard, key=lambda tensor: -dtypes.item_size(tensor.dtype)) for shard in shards]
 
 
-def _contiguous(reader: Reader, part: Part, tensor: Tensor) -> Iterator[NDArray[np.uint8]]:
+def _contiguous(reader: Reader, part: Part, tensor: Tensor) -> Iterator[memoryview]:
     if tensor.stride is None and tensor.size == part.blobs[tensor.blob]:
-        yield from reader.pieces(tensor.blob)
+        (chunks,) = reader.chunks_of_each([tensor.blob])
+        yield from chunks
     elif tensor.size:
         item = dtypes.item_size(tensor.dtype)
         shape = (*dtypes.stored_shape(tensor.dtype, tensor.shape), item)
         strides = tensor.stride and (*(stride * item for stride in tensor.stride), 1)
-        yield np.ndarray(
-            shape, np.uint8, reader.blob(tensor.blob).data, tensor.offset * item, strides or None
-        ).flatten()
+        stored = reader.blob(tensor.blob).data
+        yield np.ndarray(shape, np.uint8, stored, tensor.offset * item, strides or None).flatten().data

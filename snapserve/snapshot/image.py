@@ -189,13 +189,11 @@ class Reader:
 
     def blob(self, blob: int) -> NDArray[np.uint8]:
         """One blob, verified, in memory of its own."""
-        return self._read(self._span(blob))
-
-    def pieces(self, blob: int) -> Iterator[NDArray[np.uint8]]:
-        """One blob, verified, a bounded piece at a time."""
         span = self._span(blob)
-        for start in range(span.start, span.stop, _BATCH):
-            yield self._read(slice(start, min(start + _BATCH, span.stop)))
+        sizes = self.chunks.size[span]
+        out = aligned_buffer(int(sizes.sum()))
+        self.fill(HOST, span, out.ctypes.data + np.cumsum(sizes) - sizes)
+        return out
 
     def chunks_of_each(self, blobs: Iterable[int]) -> Iterator[Iterator[memoryview]]:
         """Each blob's chunks, verified. Take all of one blob's before the next blob's.
@@ -219,9 +217,3 @@ class Reader:
 
     def _span(self, blob: int) -> slice:
         return slice(*np.searchsorted(self.chunks.blob, [blob, blob + 1]).tolist())
-
-    def _read(self, span: slice) -> NDArray[np.uint8]:
-        sizes = self.chunks.size[span]
-        out = aligned_buffer(int(sizes.sum()))
-        self.fill(HOST, span, out.ctypes.data + np.cumsum(sizes) - sizes)
-        return out
