@@ -248,9 +248,13 @@ def warm_up_watch() -> Callable[[], bool]:
         nonlocal seen
         frame = sys._current_frames().get(thread)
         functions = set()
-        while frame:
-            functions.add(frame.f_code.co_qualname)
-            frame = frame.f_back
+        try:
+            while frame:
+                functions.add(frame.f_code.co_qualname)
+                frame = frame.f_back
+        except AttributeError:
+            # The thread runs on meanwhile, and Python 3.11 can then give an object that is no frame.
+            return False
         warming = any(function.endswith(WARM_UP) for function in functions)
         seen = seen or warming
         return not warming and (seen or bool(functions & SERVING))

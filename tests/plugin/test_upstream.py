@@ -65,6 +65,17 @@ def test_warm_up_counts_as_over_only_once_it_has_begun_and_ended():
     assert answers == [False, False, True]
 
 
+def test_a_torn_look_at_the_loading_thread_counts_as_not_over(monkeypatch):
+    from snapserve_vllm import upstream
+
+    is_over = upstream.warm_up_watch()
+    serving = SimpleNamespace(f_code=SimpleNamespace(co_qualname=min(upstream.SERVING)), f_back=True)
+    monkeypatch.setattr("sys._current_frames", lambda: {threading.get_ident(): serving})
+    assert not is_over()
+    serving.f_back = None
+    assert is_over()
+
+
 @pytest.fixture(scope="module")
 def parser():
     from vllm.entrypoints.common.cli_args import make_arg_parser
