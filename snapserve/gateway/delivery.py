@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections.abc import Callable
 
@@ -81,7 +80,7 @@ class Delivery:
         transport = self._call.request.transport
         if transport is None or response.headers.get("Transfer-Encoding") != "chunked":
             return None
-        write = functools.partial(self._call.event_writer.write, transport)
+        write = self._call.event_writer.writer_for(transport)
 
         def write_and_note_time(event: bytes) -> None:
             write(event)

@@ -1,6 +1,27 @@
 """Writing the events of many streams to their clients, past aiohttp's writer, which costs several times as much."""
 
 import asyncio
+import functools
+import logging
+from collections.abc import Callable
+
+from snapserve.gateway.socket_writes import SocketWrites
+from snapserve.memory.threads import core_count
+
+logger = logging.getLogger("snapserve")
+
+MANY_CLIENTS = 32
+"""From this number on, one call into the kernel for all of them costs less than one for each."""
+_CORES_FOR_A_THREAD = 4
+
+
+class _Client:
+    __slots__ = ("descriptor", "transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+        self.descriptor: int = transport.get_extra_info("socket").fileno()
+        """Valid only until the transport is closing."""
 
 
 class EventWriter:
@@ -10,18 +31,48 @@ class EventWriter:
     """
 
     def __init__(self) -> None:
-        self._pending: dict[asyncio.Transport, bytes] = {}
+        self._pending: dict[_Client, bytes] = {}
 
-    def write(self, transport: asyncio.Transport, event: bytes) -> None:
-        """The response must be chunked. The event leaves before any task that is woken after this call has run."""
-        pending = self._pending
-        if not pending:
-            asyncio.get_running_loop().call_soon(self._flush)
-        pending[transport] = b"%b%x\r\n%b\r\n" % (pending.get(transport, b""), len(event), event)
+    def writer_for(self, transport: asyncio.Transport) -> Callable[[bytes], None]:
+        """Return a function that writes an event. It leaves before any task that is woken after the call has run.
+
+        The response must be chunked, and the connection must not be encrypted.
+        """
+        client = _Client(transport)
+
+        def write(event: bytes) -> None:
+            pending = self._pending
+            if not pending:
+                asyncio.get_running_loop().call_soon(self._flush)
+            pending[client] = b"%b%x\r\n%b\r\n" % (pending.get(client, b""), len(event), event)
+
+        return write
 
     def _flush(self) -> None:
         pending = self._pending
         self._pending = {}
-        for transport, data in pending.items():
-            if not transport.is_closing():
-                transport.write(data)
+        if len(pending) >= MANY_CLIENTS and self._socket_writes:
+            _write_together(self._socket_writes, pending)
+        for client, data in pending.items():
+            if data and not client.transport.is_closing():
+                client.transport.write(data)
+
+    @functools.cached_property
+    def _socket_writes(self) -> SocketWrites | None:
+        try:
+            return SocketWrites(threads=max(core_count() // _CORES_FOR_A_THREAD, 1))
+        except OSError as error:
+            logger.info("The gateway writes to its clients on one core, because io_submit cannot be used: %s", error)
+            return None
+
+
+def _write_together(writes: SocketWrites, pending: dict[_Client, bytes]) -> None:
+    """Write straight to the sockets, and leave in `pending` what they did not take.
+
+    The loop waits meanwhile, so no socket is closed or written to by anyone else.
+    """
+    clients = [each for each in pending if not (each.transport.is_closing() or each.transport.get_write_buffer_size())]
+    pieces = [pending[client] for client in clients]
+    sizes = writes.write([client.descriptor for client in clients], pieces)
+    for client, piece, size in zip(clients, pieces, sizes, strict=True):
+        pending[client] = piece[size:]
