@@ -18,6 +18,7 @@ from benchmarks.handover import LIVE
 from benchmarks.servers import NAME, snapserve
 from snapserve.engine import gpus
 from snapserve.rpc import channel, client
+from snapserve.snapshot.store import Store
 
 _MOST_TOKENS = 3000
 Times = list[list[float]]
@@ -28,6 +29,7 @@ class Host:
     def __init__(self, home: Path, model: str, arguments: list[str]) -> None:
         self.home, self._model, self._arguments = home, model, arguments
         self.url = ""
+        self.deployments: list[str] = []
 
     def run(self, *words: object) -> Any:
         return json.loads(snapserve(words[0], "--json", *words[1:], home=self.home))
@@ -44,7 +46,7 @@ class Host:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self.run("snapshot", self._model)
+        Store(self.home).create()
         channel.log_file(self.home, "agent").parent.mkdir(parents=True, exist_ok=True)
         (self.home / "way").write_text(LIVE)
         with self.process("benchmarks.handover", self.home):
@@ -59,6 +61,7 @@ class Host:
     def warm(self, name: str, *options: object) -> None:
         options += ("--name", name, "--port=0", *["--share-gpu"] * bool(gpus.usable_gpus()))
         self.url = self.run("warm", self._model, *options, "--standby=1", "--", *self._arguments)["url"]
+        self.deployments.append(name)
         # The standby stays, for the load's sake. No other is started during a measurement.
         self.run("warm", self._model, *options, "--standby=0", "--", *self._arguments)
 

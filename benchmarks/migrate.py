@@ -45,8 +45,9 @@ class Bench:
 
     def reset(self, name: str = NAME) -> str:
         """Returns the one replica that serves. Sleeping empties the caches, so no earlier run's blocks follow."""
-        for host, deployment in ((self.there, NAME), (self.here, _PLAIN), (self.here, NAME)):
-            host.run("scale", deployment, 0)
+        for host in (self.there, self.here):
+            for deployment in host.deployments:
+                host.run("scale", deployment, 0)
         self.here.run("scale", name, 1)
         return self.here.serving()
 
@@ -149,6 +150,7 @@ def main() -> None:
     parser.add_argument("--case", action="append", dest="cases")
     at = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     given, arguments = parser.parse_args(sys.argv[1:at]), sys.argv[at + 1 :]
+    cases = [case.split(":") for case in given.cases or _CASES]
     here, there = (Host(given.folder / name, given.model, arguments) for name in ("here", "there"))
     print(*gpus.models(gpus.usable_gpus()) or ["CPU"], flush=True)
     with here.running(), there.running(), there.process("snapserve", "node", "--listen=127.0.0.1:0") as node:
@@ -158,15 +160,15 @@ def main() -> None:
                 starting.submit(there.warm, NAME, "--replicas=0", "--max-replicas=1"),
             ]:
                 start.result()
-        here.warm(_PLAIN, "--no-migration", "--replicas=0", "--max-replicas=1")
+        if any(way == "idle" for way, _, _ in cases):
+            here.warm(_PLAIN, "--no-migration", "--replicas=0", "--max-replicas=1")
         assert node.stdout is not None
         bench = Bench(here, there, node.stdout.readline().strip())
-        for case in given.cases or _CASES:
-            way, streams, tokens = case.split(":")
+        for way, streams, tokens in cases:
             runs = [bench.measure(way, int(streams), int(tokens)) for _ in range(1 if way == "lone" else given.runs)]
             columns = {name: [run[name] for run in runs] for name in runs[0]}
             cells = [f"{name} {statistics.median(v):.2f} ({min(v):.2f} to {max(v):.2f})" for name, v in columns.items()]
-            print(f"{case}: {'; '.join(cells)}", flush=True)
+            print(f"{way}:{streams}:{tokens}: {'; '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":
