@@ -36,7 +36,9 @@ from snapserve.migration.messages import EngineAddress
 from snapserve.migration.stream_messages import Began, Body, ResponseHead, Step
 from snapserve.notifier import Notifier
 
-_SETTLING_SECONDS, _SECONDS = 2, 5
+_SETTLING_SECONDS = 2
+_STARTS_A_SECOND = 500  # The count begins once all streams have started.
+_SECONDS = 5
 _CHOICE = {"index": 0, "delta": {"content": " token"}, "logprobs": None, "finish_reason": None}
 _CHUNK = {"id": f"chatcmpl-{'0' * 16}", "object": "chat.completion.chunk", "created": 1, "model": servers.NAME}
 _EVENT = b"data: %s\n\n" % json.dumps(_CHUNK | {"choices": [_CHOICE]}, separators=(",", ":")).encode()
@@ -142,7 +144,7 @@ def _read_streams(ports: list[int], start: float) -> tuple[int, np.ndarray]:
 
 
 def measure(label: str, ports: list[int], given: argparse.Namespace, pid: int | None = None) -> None:
-    start = time.monotonic() + _SETTLING_SECONDS
+    start = time.monotonic() + _SETTLING_SECONDS + given.streams / _STARTS_A_SECOND
     streams = [ports[number % len(ports)] for number in range(given.streams)]
     with ProcessPoolExecutor(given.clients) as clients:
         reading = [clients.submit(_read_streams, streams[n :: given.clients], start) for n in range(given.clients)]

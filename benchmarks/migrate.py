@@ -95,7 +95,8 @@ class Bench:
             self._forget(self.here, way)
             return figures | {"MB": report.size / 1e6}
         live = sum(context + sum(when < holding for when in each) for each in times)
-        return figures | {"MB": report.bytes / 1e6, "live tokens": live, "recomputed": report.recomputed_tokens}
+        figures |= {"rounds": report.rounds, "MB": report.bytes / 1e6}
+        return figures | {"live tokens": live, "recomputed": report.recomputed_tokens}
 
     def idle(self, streams: int, tokens: int) -> Figures:
         found = {}

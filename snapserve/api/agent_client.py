@@ -66,6 +66,8 @@ def starting_meanwhile(home: Path) -> Iterator[None]:
     """Start the agent while the caller prepares its request. Without one, the agent exits when this ends."""
     with ThreadPoolExecutor(1) as thread:
         starting = thread.submit(connect_or_start, home)
+        # It reads hundreds of files. Beside the threads of a pull, that would take a second in waits for the GIL.
+        daemons.own_version()
         try:
             yield
         finally:

@@ -48,6 +48,7 @@ def start(home: Path, role: str, detaches: bool = True, descriptors: Sequence[in
     channel.make_run_folder(home)
     # Each deployment names the GPUs that it may use, so the agent must see them all.
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    environment["OPENBLAS_NUM_THREADS"] = "1"  # Otherwise importing numpy keeps every core busy for a moment.
     with channel.log_file(home, role).open("ab") as log:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", MODULES[role], str(home), *map(str, descriptors)],

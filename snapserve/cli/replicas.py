@@ -98,7 +98,8 @@ def warm(
     started, home = time.monotonic(), settings.home()
     early = click.get_current_context().with_resource(contextlib.ExitStack())
     # Its imports and the driver's start take as long as this command's own.
-    if ray is None and os.access(settings.run_folder(home), os.W_OK) and not _is_on_a_cluster(home):
+    starts_agent_first = ray is None and os.access(settings.run_folder(home), os.W_OK) and not _is_on_a_cluster(home)
+    if starts_agent_first:
         early.enter_context(agent_client.starting_meanwhile(home))
     from snapserve.cli import clusters, launch
     from snapserve.snapshot.store import Store, check_name
@@ -124,6 +125,10 @@ def warm(
         report = clusters.ask(request, Report, ray, phases)
         print_report(report, {"total": time.monotonic() - started}, as_json, is_warm=True)
         return _follow_on_cluster(report.deployment or "") if foreground else None
+    if not (starts_agent_first or _is_on_a_cluster(home)):
+        # The store is new, and is made only now that the command is known to be sound.
+        store.create()
+        early.enter_context(agent_client.starting_meanwhile(home))
     with launch.source_image(store, spec.model, phases) as image:
         spec.image = image.id
         seconds = {"snapshot": time.monotonic() - started}

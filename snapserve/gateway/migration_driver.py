@@ -107,6 +107,8 @@ class MigrationDriver:
                 async with asyncio.timeout(self._timeout_for(step)):
                     copied = await STEPS[step](self)
                 protocol.succeeded(time.monotonic(), copied)
+                if copied:
+                    logger.info("Round %d of the migration of %s: %s.", protocol.rounds, self._source.id, copied)
             except (Exception, asyncio.CancelledError) as error:
                 logger.info("The migration of %s failed while %s: %r", self._source.id, step.value, error)
                 failure = failure or (step, error)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 MAX_ROUNDS = 12
 _FEW_BLOCKS = 0.25  # For each sequence. The last copy has a block of each in any case.
 _SHORT_SECONDS = 0.05  # What happens during the last round is caught up on while the streams stand still.
+_CHEAP_SECONDS = 0.2
+_CHEAP_RETRIES = 2  # Such rounds vary by chance. Stopping at the first longer one would hand over at a bad moment.
 
 
 class MigrationStep(enum.Enum):
@@ -53,6 +55,7 @@ class MigrationProtocol:
         self.rounds = 0
         self.has_committed = False
         self._last: CopyRound | None = None
+        self._retries_left = _CHEAP_RETRIES
 
     def succeeded(self, now: float, copied: CopyRound | None = None) -> None:
         if self.step is MigrationStep.COMMIT:
@@ -60,7 +63,7 @@ class MigrationProtocol:
         if self.step is MigrationStep.COPY:
             assert copied is not None
             self.rounds += 1
-            self.step = MigrationStep.COPY if self._another_round_helps(now, copied) else MigrationStep.HOLD
+            self.step = self._step_after_round(now, copied)
             self._last = copied
         elif self.step is MigrationStep.COMMIT and (now >= self.deadline or not self._copies_prefix_cache):
             self.step = MigrationStep.RELEASE
@@ -75,12 +78,19 @@ class MigrationProtocol:
         else:
             self.step = MigrationStep.UNDO
 
-    def _another_round_helps(self, now: float, copied: CopyRound) -> bool:
-        last = self._last
-        shrinks = last is None or copied.blocks < last.blocks or copied.seconds < 0.75 * last.seconds
+    def _step_after_round(self, now: float, copied: CopyRound) -> MigrationStep:
         is_long = copied.blocks > _FEW_BLOCKS * copied.sequences or copied.seconds > _SHORT_SECONDS
         has_time = now + 2 * copied.seconds < self.deadline
-        return is_long and (shrinks or copied.sent_first_drafts) and has_time and self.rounds < MAX_ROUNDS
+        if not (is_long and has_time and self.rounds < MAX_ROUNDS):
+            return MigrationStep.HOLD
+        last = self._last
+        shrinks = last is None or copied.blocks < last.blocks or copied.seconds < 0.75 * last.seconds
+        if shrinks or copied.sent_first_drafts:
+            return MigrationStep.COPY
+        if copied.seconds < _CHEAP_SECONDS and self._retries_left:
+            self._retries_left -= 1
+            return MigrationStep.COPY
+        return MigrationStep.HOLD
 
 
 _NEXT = {

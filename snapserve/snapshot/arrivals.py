@@ -205,14 +205,20 @@ class ArrivingChunks:
 
     def _theirs(self, descriptor: int) -> int | None:
         """Open one of the receiver's files. Once the notice is down, its number may mean another."""
-        with self._lock:
-            if descriptor not in self._descriptors:
-                self._descriptors[descriptor] = None
-                with contextlib.suppress(OSError):
-                    own = os.open(f"/proc/{self._arrival.notice.pid}/fd/{descriptor}", os.O_RDONLY | os.O_NONBLOCK)
-                    self._held.callback(os.close, own)
-                    self._descriptors[descriptor] = own if self._arrival.goes_on else None
-            return self._descriptors[descriptor]
+        # Checked first without the lock, because threads that queue for it at every read go one at a time.
+        if descriptor not in self._descriptors:
+            with self._lock:
+                if descriptor not in self._descriptors:
+                    self._descriptors[descriptor] = self._open_theirs(descriptor)
+        return self._descriptors[descriptor]
+
+    def _open_theirs(self, descriptor: int) -> int | None:
+        with contextlib.suppress(OSError):
+            own = os.open(f"/proc/{self._arrival.notice.pid}/fd/{descriptor}", os.O_RDONLY | os.O_NONBLOCK)
+            self._held.callback(os.close, own)
+            if self._arrival.goes_on:
+                return own
+        return None
 
     def _look_in_the_store(self) -> None:
         with self._lock:

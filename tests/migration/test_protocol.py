@@ -66,8 +66,14 @@ def test_whatever_fails_each_request_ends_with_one_owner_and_nothing_held(data, 
 
 @pytest.mark.parametrize(
     ("blocks", "deadline", "rounds"),
-    [([900, 90, 0], 99, 3), ([900, 900], 99, 2), ([900], 2, 1), (range(900, 0, -1), 99, MAX_ROUNDS)],
-    ids=["few are left", "it does not converge", "no time for another", "bounded"],
+    [
+        pytest.param([900, 90, 0], 99, 3, id="few are left"),
+        pytest.param([900, 900], 99, 2, id="it does not converge"),
+        pytest.param([900, 90, 99, 0], 99, 4, id="a short round is longer by chance"),
+        pytest.param([900, 90, 90, 90, 90], 99, 5, id="short rounds do not converge"),
+        pytest.param([900], 2, 1, id="no time for another"),
+        pytest.param(range(900, 0, -1), 99, MAX_ROUNDS, id="bounded"),
+    ],
 )
 def test_rounds_end(blocks, deadline, rounds):
     protocol, copied = MigrationProtocol(deadline), iter(blocks)
