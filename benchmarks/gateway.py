@@ -9,7 +9,6 @@ installed. docs/benchmarks.md gives the method.
 import argparse
 import asyncio
 import contextlib
-import gc
 import importlib.util
 import json
 import multiprocessing
@@ -29,6 +28,7 @@ from aiohttp import web
 
 from benchmarks import routing, servers
 from snapserve.api.gateway import DeploymentRoutes, Route
+from snapserve.gateway.daemon import tune_garbage_collector
 from snapserve.gateway.pool import EndpointPool
 from snapserve.gateway.server import Gateway
 from snapserve.migration import stream_messages
@@ -105,7 +105,7 @@ async def _gateway(paths: list[str], port: int) -> None:
         routes.routes.append(route)
     pool = EndpointPool(routes, Notifier())
     await pool.update(routes, b"")
-    gc.freeze()
+    tune_garbage_collector()
     await Gateway(lambda: [pool]).listen("127.0.0.1", port)
     await asyncio.Future()
 

@@ -5,7 +5,8 @@ import contextlib
 import logging
 import secrets
 import time
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import aiohttp
 
@@ -13,7 +14,7 @@ from snapserve.engine.messages import GUILTY, INNOCENT, ISOLATION_HEADER, ISOLAT
 from snapserve.gateway import relay
 from snapserve.gateway.endpoints import Endpoint, EndpointSource
 from snapserve.migration import stream_messages
-from snapserve.migration.stream_messages import Broken, End, Frame
+from snapserve.migration.stream_messages import Body, Broken, End, Entry, Frame, Step
 from snapserve.migration.transcript import Diverged, ReplicaOutput, Transcript
 
 logger = logging.getLogger("snapserve")
@@ -34,6 +35,14 @@ class AttemptOwner(Protocol):
     def on_failure(self, attempt: "Attempt") -> None: ...
 
 
+class Shortcut(NamedTuple):
+    """The way of a token when nothing else is happening to its stream. See `Transcript.offer_shortcut`."""
+
+    mark: bytes
+    journal: list[Entry]
+    write_event: Callable[[bytes], None]
+
+
 class Attempt(ReplicaOutput):
     """Closing it drops the connection, and vLLM then aborts the request."""
 
@@ -49,6 +58,7 @@ class Attempt(ReplicaOutput):
         """Set once the engine has admitted it."""
         self.blame: str | None = None
         """Its part in the crash of the engine's core, as the engine reported it."""
+        self.shortcut: Shortcut | None = None
         self._stream = stream
         self._is_complete = False
         self._is_over = asyncio.Event()
@@ -67,7 +77,7 @@ class Attempt(ReplicaOutput):
         """Wait briefly for the engine to report whether this request has crashed it. For use after a failed command."""
         await asyncio.wait([self._reading], timeout=_BLAME_SECONDS)
 
-    def take_new_entries(self) -> list[stream_messages.Entry]:
+    def take_new_entries(self) -> list[Entry]:
         """The journal entries that the engine has not been given yet. They count as given from now on."""
         journal = self._stream.transcript.journal
         entries = journal[self._entries_sent :]
@@ -75,8 +85,16 @@ class Attempt(ReplicaOutput):
         return entries
 
     def receive(self, frames: list[Frame]) -> None:
+        if self.shortcut and len(frames) == 2:
+            mark, journal, write_event = self.shortcut
+            step, event = frames
+            if type(step) is Step and type(event) is Body and mark in event.data:
+                journal.append(step)
+                write_event(event.data)
+                return
         if not frames or self._is_over.is_set():
             return
+        self.shortcut = None
         # On a feed, frames can overtake the head of the request's own response.
         self.admitted_at = self.admitted_at or time.monotonic()
         last = frames[-1]
@@ -90,11 +108,15 @@ class Attempt(ReplicaOutput):
             self.fail(last.reason)
         elif type(last) is End and not self._is_over.is_set():
             self._is_complete = True
-            self._is_over.set()
+            self._end()
+
+    def _end(self) -> None:
+        self.shortcut = None
+        self._is_over.set()
 
     def fail(self, cause: object) -> None:
         if not self._is_over.is_set():
-            self._is_over.set()
+            self._end()
             self.opened.set()
             logger.info("A request on %s broke off: %r", self.replica.id, cause)
             self._stream.on_failure(self)
@@ -135,7 +157,7 @@ class Attempt(ReplicaOutput):
             asyncio.get_running_loop().call_later(1, self._reading.cancel)
         else:
             self._reading.cancel()
-        self._is_over.set()
+        self._end()
         self.opened.set()
         self.replica.streams.discard(self._stream)
         self._stream.endpoints.release(self.replica)

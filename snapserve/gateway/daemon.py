@@ -252,9 +252,16 @@ def _named(pools: list[EndpointPool], replica: str) -> list[Endpoint]:
     return [endpoint for pool in pools if (endpoint := pool.find(replica))]
 
 
+def tune_garbage_collector() -> None:
+    """Make full collections rare and short, because each stalls every stream. Call it after the imports."""
+    gc.freeze()
+    # One engine step makes more objects than the default of 700. Those that a collection finds in use count as old.
+    gc.set_threshold(5000)
+
+
 def main(home: Path, descriptors: list[int]) -> None:
     with daemons.running_as(home, channel.GATEWAY):
-        gc.freeze()  # Or each full collection would stall every stream while it walks the modules.
+        tune_garbage_collector()
         asyncio.run(GatewayDaemon(home, [socket.socket(fileno=each) for each in descriptors]).run())
 
 

@@ -52,9 +52,9 @@ class EventWriter:
         pending = self._pending
         self._pending = {}
         if len(pending) >= MANY_CLIENTS and self._socket_writes:
-            _write_together(self._socket_writes, pending)
+            pending = _write_together(self._socket_writes, pending)
         for client, data in pending.items():
-            if data and not client.transport.is_closing():
+            if not client.transport.is_closing():
                 client.transport.write(data)
 
     @functools.cached_property
@@ -66,13 +66,15 @@ class EventWriter:
             return None
 
 
-def _write_together(writes: SocketWrites, pending: dict[_Client, bytes]) -> None:
-    """Write straight to the sockets, and leave in `pending` what they did not take.
+def _write_together(writes: SocketWrites, pending: dict[_Client, bytes]) -> dict[_Client, bytes]:
+    """Write straight to the sockets, and return what is left for their transports.
 
     The loop waits meanwhile, so no socket is closed or written to by anyone else.
     """
-    clients = [each for each in pending if not (each.transport.is_closing() or each.transport.get_write_buffer_size())]
-    pieces = [pending[client] for client in clients]
-    sizes = writes.write([client.descriptor for client in clients], pieces)
-    for client, piece, size in zip(clients, pieces, sizes, strict=True):
-        pending[client] = piece[size:]
+    busy = [client for client in pending if client.transport.is_closing() or client.transport.get_write_buffer_size()]
+    left = {client: pending.pop(client) for client in busy}
+    pieces = list(pending.values())
+    sizes = writes.write([client.descriptor for client in pending], pieces)
+    if sum(sizes) < sum(map(len, pieces)):
+        left |= {client: piece[size:] for client, piece, size in zip(pending, pieces, sizes, strict=True)}
+    return left

@@ -12,7 +12,7 @@ from snapserve import metrics
 from snapserve.engine.messages import GUILTY, INNOCENT
 from snapserve.errors import SnapserveError
 from snapserve.gateway import relay
-from snapserve.gateway.attempt import Attempt
+from snapserve.gateway.attempt import Attempt, Shortcut
 from snapserve.gateway.endpoints import Endpoint, EndpointSource
 from snapserve.gateway.routing import Fields
 from snapserve.gateway.suspects import GUILTY_ERROR, GUILTY_HEADERS, LOSSES_UNTIL_SUSPECT, Suspects
@@ -216,8 +216,21 @@ class Stream:
             self._began_at = time.monotonic()
             if self._observer:
                 self._observer.on_first_token()
+        if attempt is self.owner:
+            self._open_shortcut(attempt)
+
+    def _open_shortcut(self, owner: Attempt) -> None:
+        """Whatever makes one of these conditions false must close it again."""
+        is_undisturbed = self._is_waiting and self._limits is None and self._withheld is None
+        if is_undisturbed and self.write_event and self._began_at and (mark := self.transcript.offer_shortcut(owner)):
+            owner.shortcut = Shortcut(mark, self.transcript.journal, self.write_event)
+
+    def _close_shortcut(self) -> None:
+        if self.owner:
+            self.owner.shortcut = None
 
     def _enqueue(self, frame: Outgoing | None) -> None:
+        self._close_shortcut()
         self._is_waiting = False
         self._out.put_nowait(frame)
 
@@ -247,10 +260,12 @@ class Stream:
 
     def hold(self) -> None:
         """Stop adding to the journal. The owner's events wait in its backlog."""
+        self._close_shortcut()
         self._limits = {}
 
     def withhold(self) -> None:
         """Buffer the client's frames until `flush`, or until the shadow is dropped. The journal may still grow."""
+        self._close_shortcut()
         self._withheld = self._withheld or []
 
     def flush(self) -> None:

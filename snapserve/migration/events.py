@@ -27,6 +27,13 @@ class Events:
         """Events of one choice come in the same order from every replica."""
         return b""
 
+    def token_mark(self, replica: object) -> bytes | None:
+        """Bytes that only a token's event contains. None unless `for_client` leaves this replica's tokens unchanged.
+
+        It holds for an answer with one choice. JSON escapes quotes and line ends, so no text contains a mark.
+        """
+        return b"event: content_block_delta\n"
+
     def note_repeated(self, replica: object, number: int, event: bytes) -> None:
         """Take note of an event that the client has had from an earlier replica."""
 
@@ -45,6 +52,9 @@ class CompletionEvents(Events):
     def choice_of(self, event: bytes) -> bytes:
         found = _CHOICE.search(event)
         return found[1] if found else b""
+
+    def token_mark(self, replica: object) -> bytes | None:
+        return b'"choices":[{"index":0,' if replica is self._first_replica else None
 
     def for_client(self, replica: object, number: int, event: bytes) -> bytes:
         if replica is self._first_replica or not (found := _CREATED.search(event)):
@@ -76,6 +86,9 @@ class ResponsesEvents(Events):
         self._introduced: dict[int, list[bytes]] = {}
         """What the client has seen, by the number of the event."""
         self._replacements: dict[object, dict[bytes, bytes]] = {}
+
+    def token_mark(self, replica: object) -> bytes | None:
+        return None if self._replacements.get(replica) else b"_text.delta\n"
 
     def note_repeated(self, replica: object, number: int, event: bytes) -> None:
         if number in self._introduced and event.startswith(_INTRODUCE_IDS):

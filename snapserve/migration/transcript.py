@@ -7,6 +7,7 @@ passes on only those that the client has not had.
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 import msgspec
 
@@ -48,17 +49,56 @@ class Transcript:
 
     def __init__(self, events: Events | None = None) -> None:
         self.journal: list[Entry] = []
-        self.outputs: dict[str, int] = {}
-        """How many tokens each sequence has in the journal."""
         self.is_movable = True
         self.head: ResponseHead | None = None
         self.stored_response: StoredResponse | None = None
         self._events = events or CompletionEvents()
+        self._outputs: dict[str, int] = {}
         self._sent: dict[bytes, int] = {}
+        self._counted = 0
+        """How much of the journal the counts cover. The rest has come by the shortcut."""
+        self._shortcut_of: tuple[ReplicaOutput, bytes] | None = None
+        """The leg that was last offered the shortcut, and the choice of its events."""
+
+    @property
+    def outputs(self) -> dict[str, int]:
+        """How many tokens each sequence has in the journal."""
+        self._count_shortcut()
+        return self._outputs
 
     @property
     def events_sent(self) -> int:
+        self._count_shortcut()
         return sum(self._sent.values())
+
+    def offer_shortcut(self, owner: ReplicaOutput) -> bytes | None:
+        """Let the owner's tokens bypass `advance`, if that is possible now. Returns the mark of a token's event.
+
+        For a step that comes with one such event, the caller may then append the step to the journal and send the
+        event as it is. The offer ends when the owner's backlog grows, or another leg becomes the owner.
+        """
+        self._count_shortcut()
+        if len(self._outputs) != 1 or owner.backlog or owner.events != self._sent:
+            return None
+        mark = self._events.token_mark(owner)
+        if mark:
+            self._shortcut_of = owner, self._events.choice_of(mark)
+        return mark
+
+    def _count_shortcut(self) -> None:
+        if self._counted == len(self.journal):
+            return
+        assert self._shortcut_of is not None
+        leg, choice = self._shortcut_of
+        steps = cast(list[Step], self.journal[self._counted :])
+        self._counted = len(self.journal)
+        self._outputs[steps[0].sequence] += sum(len(step.tokens) for step in steps)
+        self._sent[choice] = self._sent.get(choice, 0) + len(steps)
+        leg.events[choice] = self._sent[choice]
+
+    def _record(self, entry: Entry) -> None:
+        self.journal.append(entry)
+        self._counted += 1
 
     def advance(self, leg: ReplicaOutput, is_owner: bool, limits: Mapping[str, int] | None = None) -> list[Outgoing]:
         """Consume a leg's backlog, and return the frames to send to the client.
@@ -66,18 +106,18 @@ class Transcript:
         Frames that the client has had are skipped. New ones are consumed only if the leg `is_owner`. With `limits`,
         the journal grows only until each sequence has so many tokens.
         """
+        self._count_shortcut()
         out: list[Outgoing] = []
         backlog = leg.backlog
         while backlog:
             frame = backlog[0]
-            # The first two cases run for every token.
             if type(frame) is Step:
-                before = self.outputs.get(frame.sequence, 0)
+                before = self._outputs.get(frame.sequence, 0)
                 is_beyond = limits is not None and before + max(len(frame.tokens), 1) > limits.get(frame.sequence, 0)
                 if is_beyond or not is_owner:
                     break
-                self.journal.append(frame)
-                self.outputs[frame.sequence] = before + len(frame.tokens)
+                self._record(frame)
+                self._outputs[frame.sequence] = before + len(frame.tokens)
             elif type(frame) is Body:
                 if not self._consume_event(leg, frame, is_owner, out):
                     break
@@ -114,13 +154,13 @@ class Transcript:
             if frame.status != self.head.status:
                 raise Diverged(f"it answered {frame.status}")
             return True
-        return isinstance(frame, Began) and frame.sequence in self.outputs
+        return isinstance(frame, Began) and frame.sequence in self._outputs
 
     def _take(self, leg: ReplicaOutput, frame: Frame) -> list[Outgoing]:
         match frame:
             case Began():
-                self.journal.append(frame)
-                self.outputs[frame.sequence] = 0
+                self._record(frame)
+                self._outputs[frame.sequence] = 0
             case Unmovable():
                 self.is_movable = False
             case StoredResponse():

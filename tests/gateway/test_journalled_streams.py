@@ -11,7 +11,7 @@ from aiohttp import web
 from snapserve.gateway import exposition, stored_responses
 from snapserve.gateway.feed import Feed
 from snapserve.migration import stream_messages
-from snapserve.migration.stream_messages import Body, End, ResponseHead, StoredResponse, Unmovable
+from snapserve.migration.stream_messages import Began, Body, End, ResponseHead, Step, StoredResponse, Unmovable
 from tests.command import samples
 from tests.gateway.stand_ins import through_gateway, until
 
@@ -95,6 +95,41 @@ def test_a_feed_gives_each_client_its_own_events_and_closes_with_its_last_stream
             assert await answer.content.readuntil(b"more\n\n") == b"data: %d\n\ndata: more\n\n" % number
             assert b"died" in await answer.content.readuntil(b"}}") if breaks else not await answer.read()
         await until(lambda: feed.is_closed and not deployment.serving[0].running and (breaks or not replica.feed))
+
+    through_gateway([replica], use)
+
+
+@pytest.mark.parametrize("disturbance", ["hold", "withhold"])
+def test_a_migration_stops_the_tokens_that_take_the_shortcut(store, disturbance):
+    replica = FeedingReplica()
+
+    def event(number):
+        return b'data: {"created":1,"choices":[{"index":0,"text":"%d"}]}\n\n' % number
+
+    async def use(client, deployment):
+        deployment.migrates, feed = True, Feed(deployment.serving[0].session)
+        deployment.serving[0].feed = lambda: feed
+        asking = asyncio.ensure_future(client.post("/v1/completions", json={"prompt": "a"}))
+        await until(lambda: replica.streams)
+        await replica.send(lambda _: [HEAD, Began("0", b"")])
+        answer = await asking
+        (stream,) = deployment.streams
+        for number in range(4):
+            await replica.send(lambda _, number=number: [Step("0", (number,)), Body(event(number))])
+            assert await answer.content.readuntil(b"\n\n") == event(number)
+        assert stream.owner.shortcut
+
+        getattr(stream, disturbance)()
+        await replica.send(lambda _: [Step("0", (4,)), Body(event(4))])
+        await until(lambda: stream.owner.backlog or stream.transcript.outputs == {"0": 5})
+        assert stream.transcript.outputs == {"0": 4 if disturbance == "hold" else 5}
+        await asyncio.sleep(0.05)
+        assert not answer.content.read_nowait()
+
+        stream.drop_shadow()
+        await replica.send(lambda _: [Step("0", (5,)), Body(event(5)), End()])
+        assert await answer.read() == event(4) + event(5)
+        assert stream.transcript.events_sent == 6
 
     through_gateway([replica], use)
 

@@ -120,6 +120,36 @@ def test_a_client_gets_each_event_once_and_in_order_wherever_replicas_break_off(
         assert transcript.outputs[str(choice)] == length
 
 
+@seeded
+@given(st.data(), st.integers(1, 12))
+def test_tokens_that_took_the_shortcut_are_not_repeated_by_the_next_replica(data, length):
+    transcript, first, second = Transcript(), ReplicaOutput(), ReplicaOutput()
+    steps = [stream_messages.Step("0", (number,) * data.draw(st.integers(1, 3))) for number in range(length)]
+    breaks_at = data.draw(st.integers(1, length))
+    first.backlog += [Began("0", b""), steps[0], event(0, 0)]
+    received = transcript.advance(first, is_owner=True)
+    for number in range(1, breaks_at):
+        if number == 1 or data.draw(st.booleans()):
+            assert transcript.offer_shortcut(first) in event(0, number).data
+        if data.draw(st.booleans()):
+            transcript.journal.append(steps[number])
+            received.append(event(0, number))
+        else:
+            first.backlog += [steps[number], event(0, number)]
+            received += transcript.advance(first, is_owner=True)
+    if data.draw(st.booleans()):
+        assert transcript.events_sent == breaks_at
+
+    second.backlog += [Began("0", b""), *(event(0, number, created=1) for number in range(breaks_at))]
+    for number in range(breaks_at, length):
+        second.backlog += [steps[number], event(0, number, created=1)]
+    received += transcript.advance(second, is_owner=True)
+    assert received == [event(0, number) for number in range(length)]
+    assert transcript.journal[1:] == steps
+    assert transcript.outputs == {"0": sum(len(step.tokens) for step in steps)}
+    assert transcript.offer_shortcut(second) is None  # Its events have another time in them.
+
+
 def test_a_replica_that_answers_otherwise_is_noticed():
     transcript, first, second = Transcript(), ReplicaOutput(), ReplicaOutput()
     first.backlog.append(HEAD)
