@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -80,14 +81,16 @@ def test_it_is_restored_stands_by_moves_without_recomputing_and_is_checkpointed(
     kind = kinds.with_eagle_head(kinds.Kind("llama"), tmp_path / "head") if name == "eagle" else kinds.KINDS[name]
     kind = dataclasses.replace(kind, settings=SETTINGS | kind.settings | MORE_SETTINGS.get(name, {}))
     model, use = kinds.write(kind, tmp_path / "model"), functools.partial(plain_answer, kind)
-    expected = engines.run(model, "auto", use, first=stand_in_quantisation.register, **kind.settings).output
     store.root.mkdir(exist_ok=True)
     host = Host(store.root)
     host.environment["PYTHONPATH"] += f"{os.pathsep}{stand_in_quantisation.write_plugin(tmp_path / 'plugin')}"
     words = [*fleets.VLLM, *kind.arguments, "--enable-prompt-tokens-details"]
     words += ["--worker-extension-cls", "tests.migration.kv_levers.Levers"]
-    with host:
+    with host, ThreadPoolExecutor(1) as beside:
+        # On a GPU, each engine compiles a recurrent model's kernels for minutes.
+        plain = beside.submit(engines.run, model, "auto", use, first=stand_in_quantisation.register, **kind.settings)
         host.url = host.json("warm", model, *OPTIONS, "--standby", 1, "--", *words)["url"]
+        expected = plain.result().output
         assert (host.serving.weights, host.serving.started) == ("engine image", "restored")
         wait_until(lambda: host.in_state("standby"))
         assert answer_of(migrated(host, kind)) == expected
