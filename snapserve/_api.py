@@ -46,7 +46,7 @@ def load_tensors(
     from snapserve.snapshot import tensors
 
     target = torch_memory.resolve(device)
-    with torch_memory.expecting_fill(target), Image.named(Store(store), image) as opened:
+    with Image.named(Store(store), image) as opened:
         part = main_part(opened)
         return tensors.views(part, tensors.load_together(opened, part, target))
 

@@ -8,7 +8,6 @@ import mmap
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,22 +26,13 @@ SPARE_SLOTS = 4
 FEWEST_READERS, MOST_READERS = 8, 10
 _WARPS_PER_BLOCK = 4
 _WORTH_A_THREAD = 14 * MIB
-Ring = deque[tuple[int, int]]
-"""Each slot's address, and the event that says when the GPU has drained it."""
-
-
-class _RingsPinnedAhead(threading.local):
-    ring: Future[Ring] | None = None
 
 
 class CudaDevice:
     """One GPU, through its primary context, which is also torch's. Work runs on streams of its own."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
-        self._hashing = threading.Lock()
-        self._table = (0, 0)
-        self._rings_pinned_ahead = _RingsPinnedAhead()
+        self.gpu, self._hashing, self._table = gpu, threading.Lock(), (0, 0)
         self._context = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, gpu.ordinal))
         with self.current():
             self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -102,36 +92,8 @@ class CudaDevice:
                         ring.append((slot, drained))
 
         if readers:
-            with numa.bound_to(self.gpu.numa_node), self._ring_for(len(reads)) as ring:
+            with numa.bound_to(self.gpu.numa_node), self._ring(min(readers + SPARE_SLOTS, len(reads))) as ring:
                 share_out(len(reads), readers, work)
-
-    @contextlib.contextmanager
-    def expecting_fill(self) -> Iterator[None]:
-        """Pin the ring for this thread's fills in the background, while the thread opens their files."""
-        held = contextlib.ExitStack()
-
-        def pin() -> Ring:
-            with numa.bound_to(self.gpu.numa_node):
-                return held.enter_context(self._ring(_readers() + SPARE_SLOTS))
-
-        # One thread enters the ring's context and leaves it, because the CUDA context is current for that thread.
-        background = ThreadPoolExecutor(1, "snapserve-ring")
-        self._rings_pinned_ahead.ring = background.submit(pin)
-        try:
-            yield
-        finally:
-            self._rings_pinned_ahead.ring = None
-            background.submit(held.close)
-            background.shutdown(wait=False)
-
-    @contextlib.contextmanager
-    def _ring_for(self, reads: int) -> Iterator[Ring]:
-        with contextlib.ExitStack() as undo:
-            ahead = self._rings_pinned_ahead.ring
-            ring = ahead.result() if ahead else undo.enter_context(self._ring(min(_readers() + SPARE_SLOTS, reads)))
-            undo.enter_context(self.current())
-            undo.callback(call, cu.cuStreamSynchronize, self._stream)
-            yield ring
 
     def fill_through(self, shift: int, extents: Extents, progress: Progress = no_progress) -> None:
         """As `fill`, by way of pinned memory that lies `shift` bytes from each address, and keeps what it is given."""
@@ -151,11 +113,14 @@ class CudaDevice:
             share_out(len(plan), _readers(), work)
 
     @contextlib.contextmanager
-    def _ring(self, slots: int) -> Iterator[Ring]:
+    def _ring(self, slots: int) -> Iterator[deque[tuple[int, int]]]:
+        """Each slot's address, and the event that says when the GPU has drained it."""
         with self.current(), contextlib.ExitStack() as undo:
             memory = undo.enter_context(contextlib.closing(Mapping(slots * WINDOW)))
             try_to_pin(undo, self.pinned(memory))
-            yield deque((memory.address + slot * WINDOW, self._event(undo)) for slot in range(slots))
+            ring = deque((memory.address + slot * WINDOW, self._event(undo)) for slot in range(slots))
+            undo.callback(call, cu.cuStreamSynchronize, self._stream)
+            yield ring
 
     def _event(self, undo: contextlib.ExitStack) -> int:
         event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)

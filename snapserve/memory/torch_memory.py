@@ -1,6 +1,5 @@
 """Where torch meets raw memory."""
 
-import contextlib
 import weakref
 
 import numpy as np
@@ -32,15 +31,6 @@ def settled(device: torch.device) -> Device:
 
     torch.cuda.synchronize(device)
     return cuda_device(device.index)
-
-
-def expecting_fill(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """As `CudaDevice.expecting_fill`. Host memory needs no preparing."""
-    if device.type == "cpu":
-        return contextlib.nullcontext()
-    from snapserve.memory.cuda import cuda_device
-
-    return cuda_device(device.index).expecting_fill()
 
 
 def allocate(size: int, device: torch.device) -> torch.UntypedStorage:
