@@ -1,6 +1,7 @@
 """A worker's side of a migration. It answers on a thread of its own, so that decoding goes on."""
 
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -32,7 +33,6 @@ class RankServer:
         """Make it once the model is loaded."""
         self._worker = worker
         self._path: str | None = None
-        self._pages: KVPages | None = None
         self._unsupported_reason: str | None = None
         self._own_weights: WeightDiff | None = None
         if worker.device.type == "cuda":
@@ -46,10 +46,7 @@ class RankServer:
     def listen(self) -> tuple[str, str | None]:
         """Start serving. Returns the socket's path, and why blocks cannot be moved, or None if they can."""
         if self._path is None:
-            try:
-                self._pages = KVPages(upstream_kv_layout.block_layout(self._worker))
-            except upstream_kv_layout.UnknownLayout as error:
-                self._unsupported_reason = str(error)
+            self._unsupported_reason = upstream_kv_layout.unsupported_reason(self._worker)
             # Only the engine's own folder keeps other users out.
             path = os.path.join(tempfile.mkdtemp(), "rank")
             listener = socket.socket(socket.AF_UNIX)
@@ -58,6 +55,11 @@ class RankServer:
             threading.Thread(target=self._serve, args=(listener,), name="snapserve-rank", daemon=True).start()
             self._path = path
         return self._path, self._unsupported_reason
+
+    @functools.cached_property
+    def _pages(self) -> KVPages | None:
+        """Made in the server's thread. With a recurrent model's large pages, that takes as long as many steps."""
+        return None if self._unsupported_reason else KVPages(upstream_kv_layout.block_layout(self._worker))
 
     def _serve(self, listener: socket.socket) -> None:
         while True:

@@ -20,9 +20,17 @@ class UnknownLayout(Exception):
     """Its text says why blocks cannot be copied."""
 
 
-def block_layout(worker: Any) -> BlockLayout:
-    """Where each block lies. Cache groups overlay each other, so layers of several groups may share their pages."""
-    runner = worker.model_runner
+def unsupported_reason(worker: Any) -> str | None:
+    """Why `block_layout` would raise. This is quick."""
+    try:
+        _layers(worker.model_runner)
+    except UnknownLayout as error:
+        return str(error)
+    return None
+
+
+def _layers(runner: Any) -> tuple[dict[str, torch.Tensor], dict[int, torch.Tensor]]:
+    """Each layer's cache by its name, and the pages of each distinct cache by its address."""
     config = runner.kv_cache_config
     specs = {name: spec for group in config.kv_cache_groups for name, spec in group.kv_cache_specs.items()}
     if unknown := sorted({type(spec).__name__ for spec in specs.values() if not _is_known(spec)}):
@@ -32,12 +40,19 @@ def block_layout(worker: Any) -> BlockLayout:
     # Layers that read another layer's cache come last, and are left out.
     names = [name for tensor in config.kv_cache_tensors for name in tensor.layers]
     caches = dict(zip(names, runner.kv_caches, strict=False))
-    pages = {cache.data_ptr(): _pages_of(cache, specs[name]) for name, cache in caches.items()}
+    return caches, {cache.data_ptr(): _pages_of(cache, specs[name]) for name, cache in caches.items()}
+
+
+def block_layout(worker: Any) -> BlockLayout:
+    """Where each block lies. Cache groups overlay each other, so layers of several groups may share their pages."""
+    runner = worker.model_runner
+    caches, pages = _layers(runner)
     addresses = list(pages)
     backends = {name: each for group in runner.attn_groups for each in group for name in each.layer_names}
     groups = []
-    for group in config.kv_cache_groups:
-        own = [name for name in group.kv_cache_specs if name in caches]
+    for group in runner.kv_cache_config.kv_cache_groups:
+        specs = group.kv_cache_specs
+        own = [name for name in specs if name in caches]
         forms = {(id(backends[name]), caches[name].shape, caches[name].stride()): name for name in own}
         found = [_positions(caches[name], specs[name], backends[name]) for name in forms.values()]
         is_known = all(each is not None and found[0] is not None and each.equal(found[0]) for each in found)

@@ -32,6 +32,9 @@ class Inventory:
         """A literal for a plain value, and a description in angle brackets for anything else."""
         self._is_opaque = is_opaque
         self._seen: set[int] = set()
+        self._cut_short: dict[int, int] = {}
+        """The depth at which an object was seen, if some of what it holds lay too deep from there."""
+        self._cuts = 0
         homes: dict[int, str] = {}
         for path, module in root.named_modules(remove_duplicate=False):
             home = homes.setdefault(id(module), path)
@@ -65,14 +68,28 @@ class Inventory:
             self.attributes[path] = f"<{type(value).__name__} {blake3(text.encode()).hexdigest(16)}>" if long else text
         else:
             self.attributes[path] = _description(value)
-            # A shared container is listed under each path, so that restoring one path never hides another.
-            if depth < _DEEPEST and id(value) not in self._seen and not self._is_opaque(value):
-                shared = isinstance(value, list | tuple | dict)
-                self._seen.add(id(value))
-                for step, child in _children(value):
-                    self._visit(path + step, child, depth=depth + 1)
-                if shared:
-                    self._seen.remove(id(value))
+            if not self._is_opaque(value):
+                self._visit_children(path, value, depth)
+
+    def _visit_children(self, path: str, value: Any, depth: int) -> None:
+        key = id(value)
+        if key in self._seen and depth >= self._cut_short.get(key, -1):
+            self._cuts += key in self._cut_short
+            return
+        children = _children(value)
+        if depth == _DEEPEST:
+            self._cuts += bool(children)
+            return
+        self._seen.add(key)
+        self._cut_short.pop(key, None)
+        cuts_before = self._cuts
+        for step, child in children:
+            self._visit(path + step, child, depth=depth + 1)
+        # A shared container is listed under each path, so that restoring one path never hides another.
+        if isinstance(value, list | tuple | dict):
+            self._seen.remove(key)
+        elif self._cuts > cuts_before:
+            self._cut_short[key] = depth
 
 
 def _literal(value: Any, depth: int = 0) -> str | None:

@@ -1,6 +1,7 @@
 """What a model's own loading code can do besides copying bytes, forced with a stand-in model."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -154,6 +155,18 @@ def test_only_what_is_large_constant_and_not_pointed_at_moves_into_the_arena(sto
     }
     assert moved == {"weight", "pieces[0]", "kernel.packed"}
     assert torch.equal(model.kernel.packed, first.kernel.packed) and torch.equal(model.pieces[0], first.pieces[0])
+
+
+def test_a_tensor_is_found_on_a_short_path_after_a_long_one_has_ended_just_before_it(restore):
+    """As vLLM keeps gpt-oss's scales. A view that is not found keeps its weight out of the arena."""
+    scales = SimpleNamespace(weight_scale=SimpleNamespace(storage=SimpleNamespace(data=torch.ones(4))))
+    config = SimpleNamespace(w1=SimpleNamespace(scale=scales))
+    config.w1.owner = config
+    kernel = SimpleNamespace(impl=SimpleNamespace(experts=SimpleNamespace(config=config)))
+    model = torch.nn.Module()
+    model.method = SimpleNamespace(kernel=kernel, quant_config=config, scales=scales)
+    (found,) = restore.take_inventory(model, "path").tensors.values()
+    assert found is scales.weight_scale.storage.data
 
 
 def test_a_weight_that_changes_before_the_background_copy_is_not_stored(store):
