@@ -30,7 +30,8 @@ class MockBucket(http.server.ThreadingHTTPServer):
     def fail(self, request, fault, times=1):
         """The next requests that match the pattern, as in `GET prod/format`, get the fault.
 
-        It is a status with its code, or "stall", "stall in the body", "cut" or "flip".
+        It is a status with its code, or "stall", "stall in the body", "cut" or "flip". An event delays the answer
+        until it is set.
         """
         self.faults += [(request, fault)] * times
 
@@ -76,6 +77,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         name, _, self.key = urllib.parse.unquote(address.path).removeprefix("/").partition("/")
         verb = self.command if self.key else "LIST"
         self.fault = self.server.next_fault(f"{verb} {self.key or self.query.get('prefix')}")
+        if isinstance(self.fault, threading.Event):
+            self.fault.wait()
         if self.fault == "stall":
             self.server.closed.wait()
         elif isinstance(self.fault, tuple):

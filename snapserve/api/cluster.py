@@ -24,12 +24,21 @@ class ResolveModel(Tagged):
     folder: str | None
     """None where a relative path means nothing."""
     reads: bool = True
+    answers_early: bool = False
+    """Whether the answer may come while the image still arrives from a bucket or from `SNAPSERVE_REMOTE`."""
 
 
 class Resolved(Tagged):
     image: str | None
     notes: list[str] = []
     is_path: bool = False
+    is_arriving: bool = False
+
+
+class AwaitImage(Tagged):
+    """Answered with `Done` once an image that `is_arriving` is stored."""
+
+    image: str
 
 
 class StoreFiles(Tagged):
@@ -88,7 +97,8 @@ class FetchModel(Tagged):
     serve: tuple[str, str] | None
 
 
-_OfStores = ResolveModel | Resolved | StoreFiles | StoredFiles | SendImage | ImageSent | ExpectImage | StopNode
+_OfReading = ResolveModel | Resolved | AwaitImage | StoreFiles | StoredFiles
+_OfStores = _OfReading | SendImage | ImageSent | ExpectImage | StopNode
 _OfServe = AcquireEngine | AcquiredEngine | ReleaseEngine | FetchModel
 _Message = Command | Answer | AgentRequest | NodeState | NoRoomAnswer | _OfStores | _OfServe | Done | Event | Failure
 encode = msgspec.msgpack.encode

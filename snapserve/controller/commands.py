@@ -34,8 +34,13 @@ def check_ours(deployment: Deployment) -> Deployment:
     return deployment
 
 
-async def resolve(state: ControllerState, spec: RevisionSpec, caller: NodeHandle, on_event: OnEvent) -> None:
-    """On a cluster, find the model and store the files that its arguments name. On one host the command has."""
+async def resolve(
+    state: ControllerState, spec: RevisionSpec, caller: NodeHandle, on_event: OnEvent, starts_replica: bool = False
+) -> None:
+    """On a cluster, find the model and store the files that its arguments name. On one host the command has.
+
+    If the caller `starts_replica` from the image next, this may return while the image still arrives.
+    """
     if not state.platform.is_cluster:
         return
     if spec.share_gpu and routes.parsed(spec).ranks > 1:
@@ -43,9 +48,8 @@ async def resolve(state: ControllerState, spec: RevisionSpec, caller: NodeHandle
     if spec.image:
         await caller.refresh()
     else:
-        spec.image = await state.images.resolve(
-            ResolveModel(spec.model or "", spec.environment, spec.folder), caller, on_event
-        )
+        request = ResolveModel(spec.model or "", spec.environment, spec.folder, answers_early=starts_replica)
+        spec.image = await state.images.resolve(request, caller, on_event)
         spec.files = await state.images.store_files(spec, caller)
     spec.environment = cluster_environment.for_engines(spec.environment)
     state.note_command_node(caller)
@@ -56,10 +60,15 @@ async def warm(state: ControllerState, request: Warm, caller: NodeHandle, on_eve
     if request.replace and request.spec.name not in desired.down:
         request.spec.name = find(state, request.spec.name).name
     conflicts.check_address(state.desired, request.host, request.port)
-    await resolve(state, request.spec, caller, on_event)
+    is_new = request.spec.name not in (*desired.deployments, *desired.down)
+    await resolve(state, request.spec, caller, on_event, starts_replica=is_new and request.replicas != 0)
     deployment = _existing(state, request)
     if deployment is None:
-        deployment = await create(state, request, on_event)
+        try:
+            deployment = await create(state, request, on_event)
+        except SnapserveError:
+            await state.images.raise_if_not_fetched(request.spec.image)
+            raise
     elif request.replace:
         keys = request.api_keys or None
         policy = deployment.policy.updated(request.policy)

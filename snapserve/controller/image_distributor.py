@@ -4,23 +4,34 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
-from snapserve.api.cluster import ExpectImage, ImageSent, Resolved, ResolveModel, SendImage, StoredFiles, StoreFiles
+from snapserve.api.cluster import (
+    AwaitImage,
+    ExpectImage,
+    ImageSent,
+    Resolved,
+    ResolveModel,
+    SendImage,
+    StoredFiles,
+    StoreFiles,
+)
 from snapserve.controller.nodes import NodeHandle, NodeHandles
 from snapserve.engine import option_files
 from snapserve.engine.arguments import Arguments
 from snapserve.engine.spec import RevisionSpec
 from snapserve.errors import NotFoundError, SnapserveError
-from snapserve.rpc.messages import Event, OnEvent
+from snapserve.rpc.messages import Done, Event, OnEvent
 from snapserve.units import count
 
 logger = logging.getLogger("snapserve")
 
 _GATHERING_SECONDS = 0.3
+_FAILING_SECONDS = 1  # Until a fetch that has failed is known to have.
 
 
 @dataclass
@@ -32,6 +43,13 @@ class _Multicast:
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+@dataclass
+class _Fetch(_Multicast):
+    """An image on its way into the cluster. Its one target starts replicas meanwhile, as in a multicast."""
+
+    model: str = ""
+
+
 class ImageDistributor:
     def __init__(self, nodes: NodeHandles, placing: asyncio.Lock) -> None:
         """Replicas that wait for `placing` join the multicast that is being gathered."""
@@ -40,6 +58,10 @@ class ImageDistributor:
         self._running: dict[tuple[str, str], _Multicast] = {}
         """By image and target."""
         self._gathering: dict[str, _Multicast] = {}
+        self._fetches: dict[str, _Fetch] = {}
+        """By image."""
+        self._fetch_errors: dict[str, Exception] = {}
+        """By image, if its last fetch has failed."""
         self._reading: dict[str, asyncio.Lock] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -52,12 +74,21 @@ class ImageDistributor:
         holders = [node for node in self._nodes if image in node.state.images]
         return sorted(holders, key=lambda node: (-len(node.state.images[image]), not node.is_up))
 
+    def is_in_cluster(self, image: str) -> bool:
+        return image in self._fetches or bool(self.holders(image))
+
+    def is_on(self, image: str, node: NodeHandle) -> bool:
+        """Whether the node holds the image, or is the one that fetches it."""
+        return image in node.state.images or (image in self._fetches and node in self._fetches[image].targets)
+
     async def resolve(self, request: ResolveModel, caller: NodeHandle, on_event: OnEvent) -> str:
         """Find or read a model, and return its image's id.
 
         A path is one on the caller's node. A name or a hub id is looked for on all nodes first.
         """
         async with self._reading.setdefault(request.model, asyncio.Lock()):
+            for fetch in [each for each in self._fetches.values() if each.model == request.model]:
+                await fetch.ended.wait()
             found = await caller.ask(msgspec.structs.replace(request, reads=False), Resolved)
             holder = caller
             others = [node for node in self._nodes if node is not caller and request.model in node.state.names]
@@ -73,8 +104,41 @@ class ImageDistributor:
                 found = await holder.ask(request, Resolved)
             for text in found.notes:
                 on_event(Event(text))
+            self._fetch_errors.pop(found.image or "", None)
+            if found.image and found.is_arriving and (found.image, holder.id) not in self._running:
+                fetch = _Fetch([holder], engine_images=[], model=request.model)
+                self._fetches[found.image] = self._running[found.image, holder.id] = fetch
+                self._spawn(self._follow_fetch(found.image, fetch))
             await holder.refresh()
         return found.image or ""
+
+    async def _follow_fetch(self, image: str, fetch: _Fetch) -> None:
+        (node,) = fetch.targets
+        try:
+            await node.ask(AwaitImage(image), Done)
+            await node.refresh()
+        except Exception as error:
+            logger.warning("%s did not get %s: %s", node.name, fetch.model, error)
+            fetch.errors[node.id] = str(error)
+            self._fetch_errors[image] = error
+        finally:
+            if self._fetches.get(image) is fetch:
+                del self._fetches[image]
+            del self._running[image, node.id]
+            fetch.ended.set()
+
+    async def raise_if_not_fetched(self, image: str) -> None:
+        """For use after a start has failed. If the image's fetch failed first, that is the cause."""
+        if fetch := self._fetches.get(image):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(fetch.ended.wait(), _FAILING_SECONDS)
+        if error := self._fetch_errors.pop(image, None):
+            raise error
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def store_files(self, spec: RevisionSpec, caller: NodeHandle) -> dict[str, str]:
         """Store the files that the spec's arguments name, on the caller's node."""
@@ -127,9 +191,7 @@ class ImageDistributor:
         if key not in self._running and not self._has_all(image, node):
             if image not in self._gathering:
                 self._gathering[image] = _Multicast()
-                task = asyncio.create_task(self._run(image, self._gathering[image], on_event))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+                self._spawn(self._run(image, self._gathering[image], on_event))
             self._running[key] = self._gathering[image]
             self._running[key].targets.append(node)
         return self._running.get(key)
@@ -140,7 +202,12 @@ class ImageDistributor:
             async with self._placing:
                 pass
             await asyncio.sleep(_GATHERING_SECONDS)
+            fetch = self._fetches.get(image)
+            if fetch:
+                await fetch.ended.wait()
             del self._gathering[image]
+            if fetch and fetch.errors and not self.holders(image):
+                raise SnapserveError(*fetch.errors.values())
             with contextlib.ExitStack() as held:
                 await self._send(image, multicast, held, on_event)
         except Exception as error:

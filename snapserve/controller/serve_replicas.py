@@ -56,8 +56,8 @@ async def _register(
     deployments = state.desired.deployments
     async with state.status(name).command_lock:
         known = deployments[name].revisions.get(spec.key) if name in deployments else None
-        if known is None or not state.images.holders(known.image):
-            resolve = ResolveModel(spec.model or "", spec.environment, spec.folder)
+        if known is None or not state.images.is_in_cluster(known.image):
+            resolve = ResolveModel(spec.model or "", spec.environment, spec.folder, answers_early=True)
             spec.image = await state.images.resolve(resolve, node, on_event)
             spec.files = known.files if known else await state.images.store_files(spec, node)
             known = spec

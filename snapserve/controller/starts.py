@@ -196,7 +196,7 @@ def _best_nodes(state: ControllerState, operation: Operation) -> list[str]:
     taken = [replica.node for replica in state.observed(operation.deployment)]
 
     def cost(node: NodeHandle) -> tuple[bool, bool, int, str]:
-        return node.has_failed, operation.spec.image not in node.state.images, taken.count(node.id), node.name
+        return node.has_failed, not state.images.is_on(operation.spec.image, node), taken.count(node.id), node.name
 
     return [node.id for node in sorted(state.usable_nodes, key=cost) if operation.only_node in (None, node.name)]
 

@@ -83,6 +83,9 @@ class ClusterNode:
         match request:
             case cluster.ResolveModel() | cluster.StoreFiles():
                 return await self._images.read(request, cluster_environment.on_this_node(request.environment))
+            case cluster.AwaitImage():
+                await self._images.wait_until_fetched(request.image)
+                return Done()
             case cluster.SendImage():
                 return await asyncio.to_thread(self._images.send, request, self._trust)
             case cluster.ExpectImage():
@@ -223,6 +226,7 @@ class ClusterNode:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
         self._serving_commands = None
+        self._images.stop_fetching()
         self._sync = Sync(version=-1)
         if port := self._port:
             self._port = None

@@ -1,16 +1,15 @@
 """A cluster node's store: what it holds, reading a model into it, and sending an image to other nodes."""
 
-import asyncio
 import contextlib
 import logging
 import os
-import sys
 import tempfile
 
 from snapserve.api import cluster
 from snapserve.api.cluster import ExpectImage, ImageSent, Resolved, ResolveModel, SendImage, StoredFiles, StoreFiles
-from snapserve.errors import SnapserveError
+from snapserve.errors import SnapserveError, error_for
 from snapserve.multicast import bucket, push
+from snapserve.node.reader_process import ReaderProcess
 from snapserve.rpc.trust import Trust
 from snapserve.snapshot import arrivals, removal
 from snapserve.snapshot.image import Image
@@ -27,6 +26,8 @@ class LocalImages:
         self.images: dict[str, list[str]] = {}
         self.names: list[str] = []
         self._leases: dict[str, Image] = {}
+        self._fetching: dict[str, ReaderProcess] = {}
+        """By image, the readers that have answered early."""
 
     def refresh(self) -> None:
         """List the store's images again. Blocks."""
@@ -68,8 +69,6 @@ class LocalImages:
                 self._leases[image] = Image(self._store, image)
 
     async def read(self, request: ResolveModel | StoreFiles, environment: dict[str, str]) -> Resolved | StoredFiles:
-        pipe = asyncio.subprocess.PIPE
-        command = [sys.executable, "-P", "-m", "snapserve.node.model_reader"]
         with tempfile.TemporaryDirectory() as empty:
             folder = request.folder if request.folder and os.path.isdir(request.folder) else empty
             if isinstance(request, ResolveModel) and not request.reads:
@@ -78,20 +77,33 @@ class LocalImages:
                     return Resolved(None, is_path=True)
                 if bucket.is_url(request.model):
                     return Resolved(None)
-            reader = await asyncio.create_subprocess_exec(
-                *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment | {"TQDM_DISABLE": "1"}, cwd=folder
-            )
+            reader = await ReaderProcess.start(environment, folder)
             try:
-                answer, stderr = await reader.communicate(cluster.encode(request))
-            finally:
-                if reader.returncode is None:
-                    reader.kill()
-        notes = stderr.decode(errors="replace").splitlines()
-        if not answer:
+                answer = await reader.ask(request)
+                if isinstance(answer, Resolved) and answer.image and answer.is_arriving:
+                    self._fetching[answer.image] = reader
+                    return answer
+                notes = await reader.wait()
+            except BaseException:
+                reader.kill()
+                raise
+        if answer is None:
             what = request.model if isinstance(request, ResolveModel) else "the files that vLLM's arguments name"
-            raise SnapserveError(f"Reading {what} failed: {' '.join(notes[-1:]) or reader.returncode}")
+            raise SnapserveError(f"Reading {what} failed: {reader.failure}")
         if isinstance(request, StoreFiles):
-            return cluster.expect(cluster.decode(answer), StoredFiles)
-        resolved = cluster.expect(cluster.decode(answer), Resolved)
+            return cluster.expect(answer, StoredFiles)
+        resolved = cluster.expect(answer, Resolved)
         resolved.notes += notes
         return resolved
+
+    async def wait_until_fetched(self, image: str) -> None:
+        if reader := self._fetching.get(image):
+            await reader.wait()
+            self._fetching.pop(image, None)
+            if reader.exit_code:
+                raise error_for(reader.exit_code, reader.failure)
+
+    def stop_fetching(self) -> None:
+        while self._fetching:
+            _, reader = self._fetching.popitem()
+            reader.kill()

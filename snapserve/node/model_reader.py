@@ -14,6 +14,7 @@ from snapserve.engine.arguments import Arguments
 from snapserve.errors import NotFoundError, SnapserveError
 from snapserve.memory.device import Progress, no_progress
 from snapserve.multicast import bucket, remote
+from snapserve.multicast.pull import BackgroundPull
 from snapserve.rpc.messages import Failure
 from snapserve.snapshot import source
 from snapserve.snapshot.checkpoint import ModelFiles
@@ -21,20 +22,33 @@ from snapserve.snapshot.store import Store
 from snapserve.units import some_of
 
 
-def _fetch(model: str) -> str | None:
-    """Pull a model and its engine images from its bucket, or else from SNAPSERVE_REMOTE. Returns the image's id."""
+def _fetch(request: ResolveModel, pulls: list[BackgroundPull]) -> Resolved | None:
+    """Pull a model and its engine images from its bucket, or else from SNAPSERVE_REMOTE.
+
+    A pull that goes on after the answer is added to `pulls`.
+    """
+    model = request.model
     if os.path.exists(model) or not (bucket.is_url(model) or settings.remotes()):
         return None
     fetched = remote.fetch_model(Store(), model, lambda _: None)
     if not fetched:
         return None
     image, pulling = fetched
-    if pulling and pulling.wait() and pulling.error:
+    if pulling and request.answers_early:
+        pulls.append(pulling)
+        return Resolved(image, is_arriving=True)
+    if pulling:
+        _finish(pulling)
+    return Resolved(image)
+
+
+def _finish(pulling: BackgroundPull) -> None:
+    pulling.wait()
+    if pulling.error:
         raise pulling.error
-    return image
 
 
-def resolve(request: ResolveModel) -> Resolved:
+def resolve(request: ResolveModel, pulls: list[BackgroundPull]) -> Resolved:
     notes = []
 
     def watch(checkpoint: ModelFiles) -> contextlib.AbstractContextManager[Progress]:
@@ -42,8 +56,8 @@ def resolve(request: ResolveModel) -> Resolved:
             notes.append(f"Left out, as not part of the model: {some_of(checkpoint.left_out, 12)}")
         return contextlib.nullcontext(no_progress)
 
-    if request.reads and (fetched := _fetch(request.model)):
-        return Resolved(fetched)
+    if request.reads and (fetched := _fetch(request, pulls)):
+        return fetched
     try:
         with source.current(Store(), request.model, watch, downloads=request.reads) as image:
             return Resolved(image.id, notes)
@@ -53,21 +67,33 @@ def resolve(request: ResolveModel) -> Resolved:
         return Resolved(None)
 
 
-def answer(request: ResolveModel | StoreFiles) -> Resolved | StoredFiles:
+def answer(request: ResolveModel | StoreFiles, pulls: list[BackgroundPull]) -> Resolved | StoredFiles:
     if isinstance(request, ResolveModel):
-        return resolve(request)
+        return resolve(request, pulls)
     arguments = Arguments(request.arguments)
     if token := arguments.value("hf-token"):  # From Serve's `engine_kwargs`.
         os.environ["HF_TOKEN"] = token
     return StoredFiles(option_files.store_all(Store(), arguments, Path()))
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """The answer ends when the standard output does. If a pull fails after that, the exit code tells."""
     logging.basicConfig(format="%(message)s")
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    pulls: list[BackgroundPull] = []
     with answers:
         try:
-            answers.write(cluster.encode(answer(cluster.decode(sys.stdin.buffer.read()))))
+            answers.write(cluster.encode(answer(cluster.decode(sys.stdin.buffer.read()), pulls)))
         except (SnapserveError, OSError) as error:
             answers.write(cluster.encode(Failure(str(error), getattr(error, "exit_code", 1))))
+    for pulling in pulls:
+        try:
+            _finish(pulling)
+        except (SnapserveError, OSError) as error:
+            print(error, file=sys.stderr)
+            sys.exit(getattr(error, "exit_code", 1))
+
+
+if __name__ == "__main__":
+    main()
