@@ -5,13 +5,13 @@ import functools
 import logging
 from collections.abc import Callable
 
-from snapserve.gateway.socket_writes import SocketWrites
+from snapserve.gateway.socket_writes import WORTH_A_THREAD, SocketWrites
 from snapserve.memory.threads import core_count
 
 logger = logging.getLogger("snapserve")
 
-MANY_CLIENTS = 32
-"""From this number on, one call into the kernel for all of them costs less than one for each."""
+MANY_CLIENTS = 2 * WORTH_A_THREAD
+"""Fewer are written one by one. A batch takes more CPU time than that, and gains only on several cores."""
 _CORES_FOR_A_THREAD = 4
 
 
@@ -59,8 +59,9 @@ class EventWriter:
 
     @functools.cached_property
     def _socket_writes(self) -> SocketWrites | None:
+        threads = core_count() // _CORES_FOR_A_THREAD
         try:
-            return SocketWrites(threads=max(core_count() // _CORES_FOR_A_THREAD, 1))
+            return SocketWrites(threads) if threads > 1 else None
         except OSError as error:
             logger.info("The gateway writes to its clients on one core, because io_submit cannot be used: %s", error)
             return None

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 _MOST_WRITES = 1024  # In one batch. They count against `fs.aio-max-nr`, which the whole host shares.
-_WORTH_A_THREAD = 48
+WORTH_A_THREAD = 48
 _WRITE = 1
 # These are `struct iocb` and `struct io_event` of linux/aio_abi.h.
 _REQUEST = np.dtype(
@@ -85,7 +85,7 @@ class SocketWrites:
         requests["address"] = data.ctypes.data + np.cumsum(sizes) - sizes
         requests["size"] = sizes
 
-        threads = min(max(count // _WORTH_A_THREAD, 1), self._threads)
+        threads = min(max(count // WORTH_A_THREAD, 1), self._threads)
         own_share, *other_shares = itertools.pairwise(count * thread // threads for thread in range(threads + 1))
         others = [self._pool.submit(self._submit, *share) for share in other_shares]
         submitted = self._submit(*own_share)

@@ -49,6 +49,7 @@ def refuse(threads):
 
 @pytest.mark.parametrize("has_io_submit", [True, False])
 def test_slow_clients_lose_nothing_and_a_closed_connection_gets_nothing(has_io_submit, monkeypatch):
+    monkeypatch.setattr(event_writer, "core_count", lambda: 16)
     if not has_io_submit:
         monkeypatch.setattr(event_writer, "SocketWrites", refuse)
 
