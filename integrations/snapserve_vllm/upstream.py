@@ -33,7 +33,7 @@ from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from snapserve.memory import torch_memory
-from snapserve_vllm import forks
+from snapserve_vllm import forks, thread_stacks
 from snapserve_vllm.meta_tensors import LargeTensorsOnMeta
 
 __all__ = ["CuMemBackend", "LoadConfig", "ModelConfig", "VllmConfig"]
@@ -246,14 +246,8 @@ def warm_up_watch() -> Callable[[], bool]:
 
     def is_over() -> bool:
         nonlocal seen
-        frame = sys._current_frames().get(thread)
-        functions = set()
-        try:
-            while frame:
-                functions.add(frame.f_code.co_qualname)
-                frame = frame.f_back
-        except AttributeError:
-            # The thread runs on meanwhile, and Python 3.11 can then give an object that is no frame.
+        functions = thread_stacks.functions_of(thread)
+        if functions is None:
             return False
         warming = any(function.endswith(WARM_UP) for function in functions)
         seen = seen or warming

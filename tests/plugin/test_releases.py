@@ -47,5 +47,5 @@ def test_the_check_of_a_release_finds_what_differs_and_watches_every_private_nam
     assert "gone: vllm.v1.engine.EngineCoreOutput.new_logprobs" in found
     assert any(re.match(r"changed: .*process_outputs.*packed_logprobs", line) for line in found)
     source = "".join(path.read_text() for path in check_vllm.UPSTREAM_FILES)
-    private = set(re.findall(r"(?<!self)\.(_[A-Za-z]\w+)", source)) - {"_inductor", "_current_frames"}
+    private = set(re.findall(r"(?<!self)\.(_[A-Za-z]\w+)", source)) - {"_inductor"}
     assert private <= {name.rpartition(".")[2] for name in new}

@@ -65,15 +65,13 @@ def test_warm_up_counts_as_over_only_once_it_has_begun_and_ended():
     assert answers == [False, False, True]
 
 
-def test_a_torn_look_at_the_loading_thread_counts_as_not_over(monkeypatch):
-    from snapserve_vllm import upstream
+def test_a_look_at_part_of_the_loading_threads_stack_counts_as_not_over(monkeypatch):
+    from snapserve_vllm import thread_stacks, upstream
 
     is_over = upstream.warm_up_watch()
-    serving = SimpleNamespace(f_code=SimpleNamespace(co_qualname=min(upstream.SERVING)), f_back=True)
-    monkeypatch.setattr("sys._current_frames", lambda: {threading.get_ident(): serving})
-    assert not is_over()
-    serving.f_back = None
-    assert is_over()
+    looks = iter([{upstream.WARM_UP}, None, set()])
+    monkeypatch.setattr(thread_stacks, "functions_of", lambda thread: next(looks))
+    assert [is_over(), is_over(), is_over()] == [False, False, True]
 
 
 @pytest.fixture(scope="module")
