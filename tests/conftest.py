@@ -8,7 +8,6 @@ import pytest
 from snapserve.snapshot.store import Store
 
 HAS_GPU = os.path.exists("/dev/nvidiactl")
-_WITH_RAY = ("tests/cluster/", "tests/scenarios/")
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # So that in float32 the batch does not change the tokens.
 # A shell's background job ignores SIGINT, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -17,9 +16,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_itemcollected(item):
     if item.get_closest_marker("vllm") or "s3" in item.fixturenames:
         item.add_marker("slow")
-    # A file's tests share engines, so one worker runs them. Two Ray clusters at once starve each other on two cores.
+    item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+def _group_of(item):
+    """One worker runs a group. A file's tests share engines, and two Ray clusters starve each other on two cores."""
     file = item.nodeid.partition("::")[0]
-    item.add_marker(pytest.mark.xdist_group("ray" if file.startswith(_WITH_RAY) else file))
+    if file.startswith("tests/scenarios/"):
+        is_on_ray = hasattr(item, "callspec") and item.callspec.params.get("snapserve") == "ray"
+        return "ray" if is_on_ray else "one-host"
+    return "ray" if file.startswith("tests/cluster/") else file
 
 
 def pytest_collection_modifyitems(items):

@@ -33,7 +33,8 @@ def test_fine_tunes_share_one_pool_of_standbys(snapserve):
 
 
 def test_replicas_follow_the_load_up_to_the_limit_and_down_to_zero_and_a_request_wakes_one(snapserve):
-    snapserve.warm("base", "--max-replicas", 2, "--idle-timeout", "0.3s", "--", "--max-num-seqs", 1)
+    # A first replica could be found idle just as the streams come, and would then drain beside two new ones.
+    snapserve.warm("base", "--replicas", 0, "--max-replicas", 2, "--idle-timeout", "0.3s", "--", "--max-num-seqs", 1)
     streams = snapserve.begin_streams(2)
     waiting = snapserve.open_stream()
     snapserve.wait_for(serving=2)
