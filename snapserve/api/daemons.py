@@ -8,6 +8,7 @@ import logging
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,11 +20,17 @@ MODULES = {channel.AGENT: "snapserve.controller.daemon", channel.GATEWAY: "snaps
 HANDOVER = "handover"
 """The socket on which a gateway gives its listening sockets away. Every release must speak this in the same way:
 the gateway sends one byte with the descriptors, and the receiver answers with one byte."""
+_hashing = threading.Lock()
+
+
+def own_version() -> str:
+    """A hash of the source, because installs from different commits have the same version number."""
+    with _hashing:  # `warm` asks from two threads at once.
+        return _hash_source()
 
 
 @functools.cache
-def own_version() -> str:
-    """A hash of the source, because installs from different commits have the same version number."""
+def _hash_source() -> str:
     digest = hashlib.sha256()
     root = Path(__file__).parents[2]
     # The plugin lies beside this package once installed, and under `integrations` in a checkout.
