@@ -29,7 +29,11 @@ WORDS = {
     "properties": {"words": {"type": "string", "pattern": "^[a-z]{150}$"}},
     "required": ["words"],
 }
-TOOL = {"type": "function", "function": {"name": "note", "parameters": WORDS | {"additionalProperties": False}}}
+# Without `strict`, vLLM does not hold the arguments to the schema, and the call ends after a few tokens.
+TOOL = {
+    "type": "function",
+    "function": {"name": "note", "parameters": WORDS | {"additionalProperties": False}, "strict": True},
+}
 CASES = {
     "completion": completion(),
     "completion, not streamed": completion(stream=False, logprobs=2),
@@ -61,6 +65,8 @@ def running(new_host):
 def host(running):
     """One replica serves, and one stands by."""
     running.let_go()
+    # A test that failed may have left requests running.
+    wait_until(lambda: not any(replica.running for replica in running.in_state("serving")), 60)
     if not (len(running.in_state("serving")) == len(running.in_state("standby")) == 1):
         running("scale", 2)
         running("migrate", running.in_state("serving")[0].id)
@@ -73,6 +79,8 @@ def test_no_client_notices_a_batch_going_there_and_back(host):
     assert re.search("漢.*😀", json.dumps(expected["multi-byte characters"], ensure_ascii=False))
     assert '"name": "note"' in json.dumps(expected["a tool call"])
     assert expected["a long stop string"][0][0][1][-1]["stop_reason"] == "b" * 150
+    # The lever `slow` keeps only answers of this length running through both migrations on a busy machine.
+    assert not [case for case, (_, usage) in expected.items() if usage["completion_tokens"] < 140]
     host("scale", 2)
     host("migrate", host.in_state("serving")[0].id)
     *clients, unseeded = under_way(host, [*CASES.values(), completion(temperature=1)])
