@@ -12,13 +12,21 @@ import urllib.request
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.conftest import STARTING_ENVIRONMENT
+
+_SET_BY_IMPORTS = ("TORCHINDUCTOR_", "PYTORCH_", "TRITON_", "TILELANG_", "AITER_", "LD_LIBRARY_PATH", "RAY_CLIENT_MODE")
+
+
+def _environment_without_imports():
+    """A test that imports vLLM gains variables. With them, a process image that another test built would not fit."""
+    current = {name: value for name, value in os.environ.items() if not name.startswith(_SET_BY_IMPORTS)}
+    return current | {name: value for name, value in STARTING_ENVIRONMENT.items() if name.startswith(_SET_BY_IMPORTS)}
+
 
 class Command:
     def __init__(self, home, program=(sys.executable, "-m", "snapserve"), folder=None):
         self.home, self.program, self.folder = home, list(program), folder
-        self.environment = os.environ | {"SNAPSERVE_HOME": str(home)}
-        # torch sets this in whichever process imports its compiler.
-        self.environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        self.environment = _environment_without_imports() | {"SNAPSERVE_HOME": str(home)}
 
     def start(self, *words):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

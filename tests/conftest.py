@@ -4,11 +4,13 @@ import secrets
 import signal
 
 import pytest
+from filelock import FileLock
 
 from snapserve.snapshot.store import Store
 
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # So that in float32 the batch does not change the tokens.
+STARTING_ENVIRONMENT = dict(os.environ)
 # A shell's background job ignores SIGINT, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -65,6 +67,15 @@ def device(request):
 def shared_folder(tmp_path_factory, worker_id):
     """The same for all processes of a test run."""
     return tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+
+@pytest.fixture(scope="session")
+def tiny_store(shared_folder):
+    """Tests copy it, and never change it. It is built once, whichever process needs it first."""
+    from tests.fleet import fleets
+
+    with FileLock(shared_folder / "tiny.lock"):
+        return fleets.build_tiny_store(shared_folder / "tiny")
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from tests.checkpoints import llama_tensors
 from tests.cluster import clusters
 from tests.cluster.clusters import MODEL
 from tests.command import Command, ask, request, samples, status, tokens, wait_until
+from tests.fleet.fleets import FORKED
 from tests.migration.hosts import (
     TEXT,
     VLLM,
@@ -209,7 +210,8 @@ def test_a_rollout_serves_new_weights_and_files_without_migration_and_an_idle_de
     clients = under_way(cluster, LOAD)
     (template := tmp_path / "template.jinja").write_text("abc")
     words = ["--no-migration", "--idle-timeout", "1s", "--", *VLLM, "--chat-template", template]
-    with cluster.start("warm", other, "--replace", "m", *words) as rollout:
+    (head := cluster.on(cluster.ray.head)).environment = cluster.environment | FORKED
+    with head.start("warm", other, "--replace", "m", *words) as rollout:
         wait_until(lambda: [replica["id"] for replica in cluster.in_state("draining")] == [before[0]["id"]])
         assert finished(cluster, clients) == cluster.expected
         assert "Traceback" not in rollout.communicate()[1] and rollout.returncode == 0

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import json
 import shutil
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from tests.checkpoints import write_llama
 from tests.command import Command, status, wait_until
 from tests.conftest import HAS_GPU
 from tests.plugin import engines
@@ -38,9 +41,28 @@ def default_tokens(model, home, prompt=engines.PROMPTS[0]):
     return default_answer(model, home, prompt)["tokens"]
 
 
+def build_tiny_store(folder):
+    """A model, the default loader's tokens, and a store in which `snapshot --engine` has built the model's images."""
+    model, snapserve, expected = folder / "tiny", Command(folder / "store"), folder / "expected.json"
+    if not expected.exists():
+        write_llama(model)
+        with snapserve.start("snapshot", model, "--json", "--engine", "--", *VLLM) as building:
+            tokens = default_tokens(model, folder)
+            out, err = building.communicate()
+        assert building.returncode == 0, err
+        assert [len(json.loads(out)[kind]) for kind in ("engine_images", "process_images")] == [1, 1], err
+        wait_until(lambda: not snapserve.processes(), 30)
+        expected.write_text(json.dumps(tokens))
+    return SimpleNamespace(model=model, expected=json.loads(expected.read_text()), store=snapserve.home)
+
+
+def copy_store(store, home):
+    return shutil.copytree(store, home, ignore=shutil.ignore_patterns("*.log"))
+
+
 @contextlib.contextmanager
 def command_with_copy_of(store, home):
-    snapserve = Command(shutil.copytree(store, home, ignore=shutil.ignore_patterns("*.log")))
+    snapserve = Command(copy_store(store, home))
     try:
         yield snapserve
     finally:

@@ -18,7 +18,7 @@ from snapserve.snapshot.store import Store
 from tests.checkpoints import MIB, flip_byte, llama_tensors, write_llama
 from tests.command import Command, ask, metrics, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
-from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, default_answer, default_tokens
+from tests.fleet.fleets import OPTIONS, VLLM, command_with_copy_of, copy_store, default_answer, default_tokens
 from tests.images import swap_tensors
 
 pytestmark = pytest.mark.vllm
@@ -30,15 +30,16 @@ SURE = 2 if HAS_GPU else None
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def built(tiny_store, tmp_path_factory):
     """Two fine-tunes that differ in every tensor, their engine images, and the default loader's tokens for each."""
     folder = tmp_path_factory.mktemp("built")
-    snapserve, found = Command(folder / "store"), SimpleNamespace(store=folder / "store", tokens={}, images={})
+    snapserve = Command(copy_store(tiny_store.store, folder / "store"))
+    found = SimpleNamespace(store=snapserve.home, tokens={}, images={})
     models = {name: write_llama(folder / name, llama_tensors(seed=n)) for n, name in enumerate(("old", "new"))}
+    (models["new"] / "README.md").write_text("The new one.")
     with ThreadPoolExecutor(1) as pool:
         references = {name: pool.submit(default_tokens, model, folder, PROMPT) for name, model in models.items()}
         for name, model in models.items():
-            (model / "README.md").write_text(f"The {name} one.")
             (found.images[name],) = snapserve.json("snapshot", model, "--engine", "--", *VLLM)["engine_images"]
     found.tokens = {name: reference.result() for name, reference in references.items()}
     assert found.tokens["old"][:SURE] != found.tokens["new"][:SURE]

@@ -25,7 +25,7 @@ from snapserve.rpc import channel, client, unix
 from snapserve.snapshot.image import Image
 from snapserve.snapshot.store import Store
 from tests.checkpoints import flip_byte, llama_tensors, place_of, write_llama
-from tests.command import Command, ask, metrics, request, status, tokens, wait_until
+from tests.command import ask, metrics, request, status, tokens, wait_until
 from tests.conftest import HAS_GPU
 from tests.fleet.fleets import CPU, FORKED, OPTIONS, VLLM, command_with_copy_of, default_tokens, plain_vllm
 from tests.hub_models import MINILM
@@ -39,22 +39,9 @@ PROMPT = engines.PROMPTS[0]
 LONG = {"model": "tiny", "prompt": PROMPT, "max_tokens": 4000, "ignore_eos": True, "stream": True, "n": 4}
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """A model, the default loader's tokens, and a store in which `snapshot --engine` has built its image."""
-    folder = tmp_path_factory.mktemp("built")
-    model, snapserve = write_llama(folder / "tiny"), Command(folder / "store")
-    with snapserve.start("snapshot", model, "--json", "--engine", "--", *VLLM) as building:
-        expected, (out, err) = default_tokens(model, folder), building.communicate()
-    assert building.returncode == 0, err
-    assert [len(json.loads(out)[kind]) for kind in ("engine_images", "process_images")] == [1, 1], err
-    wait_until(lambda: not snapserve.processes(), 30)
-    return SimpleNamespace(model=model, expected=expected, store=folder / "store")
-
-
 @pytest.fixture
-def snapserve(built, tmp_path):
-    with command_with_copy_of(built.store, tmp_path / "store") as command:
+def snapserve(tiny_store, tmp_path):
+    with command_with_copy_of(tiny_store.store, tmp_path / "store") as command:
         yield command
 
 
@@ -88,11 +75,11 @@ def alive(processes):
 
 
 @pytest.fixture(scope="class")
-def fleet(built, tmp_path_factory):
-    with command_with_copy_of(built.store, tmp_path_factory.mktemp("fleet") / "store") as snapserve:
+def fleet(tiny_store, tmp_path_factory):
+    with command_with_copy_of(tiny_store.store, tmp_path_factory.mktemp("fleet") / "store") as snapserve:
         if HAS_GPU:  # CUDA takes the start of a UUID, and vLLM does not.
             snapserve.environment["CUDA_VISIBLE_DEVICES"] = gpus.usable_gpus()[0][:12]
-        words = [built.model, "--name", "tiny", "--api-key", KEY, *OPTIONS, "--", *VLLM]
+        words = [tiny_store.model, "--name", "tiny", "--api-key", KEY, *OPTIONS, "--", *VLLM]
         report = snapserve.json("warm", "--replicas", 2, *words)
         yield SimpleNamespace(snapserve=snapserve, url=report["url"], report=report, words=words)
 
@@ -100,11 +87,11 @@ def fleet(built, tmp_path_factory):
 class TestTwoReplicas:
     """These share one deployment, and the last ones take it apart."""
 
-    def test_both_are_restored_from_what_snapshot_built_and_give_the_default_loaders_tokens(self, fleet, built):
+    def test_both_are_restored_from_what_snapshot_built_and_give_the_default_loaders_tokens(self, fleet, tiny_store):
         for replica in fleet.report["replicas"]:
             assert (replica["state"], replica["weights"]) == ("serving", "engine image")
             assert list(replica["phases"]) == ["read", "processes", *["context"] * HAS_GPU, "weights", "canary"]
-            assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
+            assert tokens(fleet.url, "tiny", PROMPT, KEY) == tiny_store.expected
 
     def test_they_map_one_copy_of_the_weights(self, fleet):
         assert fleet.snapserve("logs", "agent").stdout.count("Filled and verified") == 1
@@ -168,12 +155,12 @@ class TestTwoReplicas:
         other = write_llama(tmp_path / "other", llama_tensors(seed=1))
         assert "running with other weights" in fleet.snapserve("warm", other, *fleet.words[1:], code=3).stderr
 
-    def test_a_replica_that_dies_is_restarted_while_the_other_serves(self, fleet, built):
+    def test_a_replica_that_dies_is_restarted_while_the_other_serves(self, fleet, tiny_store):
         victim = fleet.snapserve.json("ps")[0]
         processes = psutil.Process(victim["pid"]).children(recursive=True)
         psutil.Process(victim["pid"]).kill()
         for _ in range(4):
-            assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
+            assert tokens(fleet.url, "tiny", PROMPT, KEY) == tiny_store.expected
         (again,) = wait_until(
             lambda: [r for r in fleet.snapserve.json("ps") if r["restarts"] and r["state"] == "serving"]
         )
@@ -214,7 +201,7 @@ class TestTwoReplicas:
         as_nobody(home, is_hung_up_on)
         assert len(fleet.snapserve.json("ps")) == 2
 
-    def test_a_second_deployment_builds_its_image_and_is_routed_to_by_name(self, fleet, built, tmp_path):
+    def test_a_second_deployment_builds_its_image_and_is_routed_to_by_name(self, fleet, tiny_store, tmp_path):
         other = write_llama(tmp_path / "other", llama_tensors(seed=1))
         report = fleet.snapserve.json(
             "warm", other, *OPTIONS, "--name", "b", "--", *VLLM, "--served-model-name", "x", "y"
@@ -224,15 +211,15 @@ class TestTwoReplicas:
         # A fine-tune shares the first model's process image.
         assert list(replica["building"]) == ["engine image"]
         assert metrics(fleet.url)["load_phase_seconds_count", "b", "start", "engine image"] == 1
-        assert tokens(fleet.url, "y", PROMPT) == default_tokens(other, tmp_path) != built.expected
-        assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
+        assert tokens(fleet.url, "y", PROMPT) == default_tokens(other, tmp_path) != tiny_store.expected
+        assert tokens(fleet.url, "tiny", PROMPT, KEY) == tiny_store.expected
         assert [model["id"] for model in ask(fleet.url, "/v1/models")["data"]] == ["x", "y"]
         assert status(fleet.url, "/v1/completions", {"model": "tiny", "prompt": "t1"}) == 401
         assert "Several deployments" in fleet.snapserve("scale", 1, code=3).stderr
         fleet.snapserve("stop", "b")
         assert {replica["deployment"] for replica in fleet.snapserve.json("ps")} == {"tiny"}
 
-    def test_scaling_down_lets_a_stream_finish_and_scaling_up_serves_again(self, fleet, built):
+    def test_scaling_down_lets_a_stream_finish_and_scaling_up_serves_again(self, fleet, tiny_store):
         with request(fleet.url, "/v1/completions", LONG | {"max_tokens": 1000, "n": 1}, KEY) as stream:
             stream.readline()
             with fleet.snapserve.start("scale", 0) as scaling:
@@ -241,7 +228,7 @@ class TestTwoReplicas:
         assert scaling.returncode == 0 and fleet.snapserve.json("ps") == []
         assert status(fleet.url, "/ready") == status(fleet.url, "/v1/completions", LONG, KEY) == 503
         assert len(fleet.snapserve.json("scale", "tiny", 1)["replicas"]) == 1
-        assert tokens(fleet.url, "tiny", PROMPT, KEY) == built.expected
+        assert tokens(fleet.url, "tiny", PROMPT, KEY) == tiny_store.expected
 
     def test_stop_leaves_nothing_behind(self, fleet):
         processes, paths = belongings(fleet.snapserve)
@@ -252,9 +239,9 @@ class TestTwoReplicas:
             status(fleet.url, "/health")
 
 
-def test_an_embedding_model_has_a_canary_too(snapserve, built):
+def test_an_embedding_model_has_a_canary_too(snapserve, tiny_store):
     snapserve.environment |= FORKED
-    report = snapserve.json("warm", built.model, "--name", "e", *OPTIONS, "--", *VLLM, "--runner", "pooling")
+    report = snapserve.json("warm", tiny_store.model, "--name", "e", *OPTIONS, "--", *VLLM, "--runner", "pooling")
     (replica,) = report["replicas"]
     with Image(Store(snapserve.home), replica["image"]) as image:
         assert image.header.canary.route == "/pooling" and len(image.header.canary.values) == 256
@@ -264,9 +251,12 @@ def test_an_embedding_model_has_a_canary_too(snapserve, built):
 @pytest.mark.skipif(HAS_GPU, reason="only on a CPU does snapserve choose the length")
 def test_a_real_embedding_model_gets_its_own_length_and_a_longer_one_is_refused_with_the_cause(snapserve):
     snapserve.environment |= FORKED
+    # With a deployment, the agent and its fork server outlive the start that fails.
+    snapserve("warm", "tiny", "--replicas", 0, *OPTIONS, "--", *VLLM)
     said = snapserve("warm", MINILM, *OPTIONS, "--", "--max-model-len", 512, code=1).stderr
     assert "max_model_len (512) is greater than the derived" in said
     url = snapserve.json("warm", MINILM, *OPTIONS)["url"]
+    snapserve("stop", "tiny")
     texts = ["A cat sleeps.", "The kitten is napping.", "Interest rates rose."]
     cat, kitten, rates = (each["embedding"] for each in ask(url, "/v1/embeddings", {"input": texts})["data"])
     assert np.dot(cat, kitten) > 0.5 > 0.2 > np.dot(cat, rates)
@@ -274,18 +264,18 @@ def test_a_real_embedding_model_gets_its_own_length_and_a_longer_one_is_refused_
 
 
 @pytest.mark.gpu
-def test_a_draft_model_is_stored_too_so_its_folder_can_go(snapserve, built, tmp_path):
+def test_a_draft_model_is_stored_too_so_its_folder_can_go(snapserve, tiny_store, tmp_path):
     draft = {"model": str(write_llama(tmp_path / "draft")), "method": "draft_model", "num_speculative_tokens": 2}
-    words = [built.model, "--name", "d", "--replicas", 0, *OPTIONS, "--", *VLLM, "-sc", json.dumps(draft)]
+    words = [tiny_store.model, "--name", "d", "--replicas", 0, *OPTIONS, "--", *VLLM, "-sc", json.dumps(draft)]
     url = snapserve.json("warm", *words)["url"]
     shutil.rmtree(tmp_path / "draft")
     snapserve("scale", 1)
-    assert tokens(url, "d", PROMPT)[:2] == built.expected[:2]
+    assert tokens(url, "d", PROMPT)[:2] == tiny_store.expected[:2]
     with request(url, "/metrics") as page:
         assert re.search(r"^vllm:spec_decode_num_accepted_tokens_total{.*} [1-9]", page.read().decode(), re.M)
 
 
-def test_two_swapped_tensors_fail_the_canary(snapserve, built):
+def test_two_swapped_tensors_fail_the_canary(snapserve, tiny_store):
     store = Store(snapserve.home)
     swap_tensors(store, "model.layers.0.mlp.down_proj.weight", "model.layers.1.mlp.down_proj.weight")
     snapserve("verify")
@@ -294,7 +284,7 @@ def test_two_swapped_tensors_fail_the_canary(snapserve, built):
         report = json.load(warm.stdout)
     assert "the engine image failed its canary" in said
     assert report["replicas"][0]["weights"] == "source image"
-    assert tokens(report["url"], "tiny", PROMPT) == built.expected
+    assert tokens(report["url"], "tiny", PROMPT) == tiny_store.expected
     assert "failed its canary" in snapserve.json("inspect", engine_names(store)[0])["refused"]
 
 
@@ -309,7 +299,7 @@ def test_a_flipped_byte_with_no_source_to_repair_it_fails_and_names_the_tensor(s
     wait_until(lambda: not snapserve.processes(), 30)
 
 
-def test_a_cramped_host_serves_with_a_warning_each_and_turns_a_flood_away(snapserve, built, tmp_path):
+def test_a_cramped_host_serves_with_a_warning_each_and_turns_a_flood_away(snapserve, tiny_store, tmp_path):
     """An ordinary user, 64 MB of /dev/shm, no locked memory, 256 open files, and a store with no O_DIRECT."""
     (ram := tmp_path / "ram").mkdir()
     cramped = snapserve.confined(
@@ -333,8 +323,8 @@ def test_a_cramped_host_serves_with_a_warning_each_and_turns_a_flood_away(snapse
             url = warm.stdout.readline().strip()
             assert url, warm.stderr.read()
             refusal = "The gateway is at its limit of 256 open files. Try again, or raise its `ulimit -Hn`."
-            assert asyncio.run(flood()) == {built.expected[0], refusal}
-            assert tokens(url, "tiny", PROMPT) == built.expected
+            assert asyncio.run(flood()) == {tiny_store.expected[0], refusal}
+            assert tokens(url, "tiny", PROMPT) == tiny_store.expected
             assert not any(count for key, count in metrics(url).items() if key[0] == "failures_total")
         finally:
             warm.terminate()
@@ -344,11 +334,11 @@ def test_a_cramped_host_serves_with_a_warning_each_and_turns_a_flood_away(snapse
     assert "256 files" in few_files and "O_DIRECT" in no_direct
 
 
-def test_without_criu_replicas_are_forked_from_one_import_and_one_line_says_why(snapserve, built):
+def test_without_criu_replicas_are_forked_from_one_import_and_one_line_says_why(snapserve, tiny_store):
     snapserve = snapserve.confined(f"mount --bind /dev/null {os.path.realpath(criu.find(os.environ['PATH']).path)}")
     said = snapserve("warm", "--replicas", 2, *OPTIONS, "--", *VLLM)
     assert said.stderr.count("starts without a process image, because CRIU 4.2 or later is not installed") == 1
-    assert tokens(said.stdout.strip(), "tiny", PROMPT) == built.expected
+    assert tokens(said.stdout.strip(), "tiny", PROMPT) == tiny_store.expected
     processes = belongings(snapserve)[0]
     (parent,) = [p for p in processes if "snapserve_vllm.fork_server" in p.cmdline() and os.getpgid(p.pid) == p.ppid()]
     libraries = {area for area in maps.read(parent.pid) if "libtorch" in area.path}
@@ -407,8 +397,8 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(snapserve):
     wait_until(lambda: not snapserve.processes(), 30)
 
 
-def test_plain_vllm_serve_restores_what_snapshot_built(snapserve, built, capfd):
+def test_plain_vllm_serve_restores_what_snapshot_built(snapserve, tiny_store, capfd):
     snapserve.environment["TORCHDYNAMO_DISABLE"] = "1"  # Or a CPU's sampler compiles for a minute.
-    with plain_vllm(snapserve, [str(built.model), "--load-format", "snapserve", *VLLM, *CPU]) as url:
-        assert tokens(url(), str(built.model), PROMPT) == built.expected
+    with plain_vllm(snapserve, [str(tiny_store.model), "--load-format", "snapserve", *VLLM, *CPU]) as url:
+        assert tokens(url(), str(tiny_store.model), PROMPT) == tiny_store.expected
     assert "snapserve: Restored and verified rank0" in "".join(capfd.readouterr())

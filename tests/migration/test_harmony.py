@@ -26,9 +26,11 @@ def test_responses_give_the_same_events_through_a_migration_and_a_kill_and_stay_
     model = harmony_model.write(tmp_path / "model")
     store.root.mkdir(exist_ok=True)
     host = Host(store.root)
+    host.environment |= fleets.FORKED
     with host:
         host.url = host.json("warm", model, *OPTIONS, "--standby", 1, "--", *VLLM, *harmony_model.ARGUMENTS)["url"]
-        expected = {name: sdks.Reader(host.url, *case).events() for name, case in cases.items()}
+        undisturbed = {name: sdks.Reader(host.url, *case) for name, case in cases.items()}
+        expected = {name: reader.events() for name, reader in undisturbed.items()}
         thought, answer = expected["an answer"][-1]["response"]["output"]
         assert thought["content"][0]["text"] == harmony_model.REASONING
         assert answer["content"][0]["text"] == harmony_model.ANSWER

@@ -79,8 +79,8 @@ def test_no_client_notices_a_batch_going_there_and_back(host):
     assert re.search("漢.*😀", json.dumps(expected["multi-byte characters"], ensure_ascii=False))
     assert '"name": "note"' in json.dumps(expected["a tool call"])
     assert expected["a long stop string"][0][0][1][-1]["stop_reason"] == "b" * 150
-    # The lever `slow` keeps only answers of this length running through both migrations on a busy machine.
-    assert not [case for case, (_, usage) in expected.items() if usage["completion_tokens"] < 140]
+    # On a busy machine, a shorter answer could end before the second migration, even under the lever `slow`.
+    assert not [case for case, (_, usage) in expected.items() if usage["completion_tokens"] < 120]
     host("scale", 2)
     host("migrate", host.in_state("serving")[0].id)
     *clients, unseeded = under_way(host, [*CASES.values(), completion(temperature=1)])

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,9 +76,12 @@ def with_a_second_loader(llm):
 
 def fork_ranks():
     """On a CPU vLLM spawns them, and each would import it again."""
+    from vllm.distributed.device_communicators import shm_broadcast
     from vllm.v1.executor import multiproc_executor
 
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+    # Three processes that spin as they wait would take both cores from the other tests.
+    shm_broadcast.sched_yield = lambda: time.sleep(0.001)
 
 
 def _child(folder, environment, settings, use, first):
@@ -88,6 +92,9 @@ def _child(folder, environment, settings, use, first):
     os.dup2(log, 2)
     from vllm import LLM
 
+    from snapserve_vllm import upstream
+
+    upstream.inspect_models_in_a_fork()
     llm = LLM(**settings)
     (folder / "output").write_text(json.dumps(use(llm)))
     if environment["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0":

@@ -12,6 +12,7 @@ if not HAS_GPU:
 gc.disable()
 for module in (
     "entrypoints.llm",
+    "entrypoints.openai.responses.protocol",
     "v1.engine.core",
     "model_executor.model_loader",
     "model_executor.models.transformers",
@@ -20,3 +21,5 @@ for module in (
     importlib.import_module(f"vllm.{module}")
 gc.freeze()
 gc.enable()
+# vLLM unfreezes the heap as it shuts down. Collecting all of that would take longer than an engine's start.
+gc.unfreeze = lambda: None

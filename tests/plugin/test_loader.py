@@ -48,7 +48,6 @@ def tiny(built, store):
 
 
 @on_the_cpu
-@on_the_cpu
 def test_a_hub_model_at_tensor_parallel_2_gives_the_default_loaders_output(store):
     settings = {"tensor_parallel_size": 2, "environment": {"OMP_NUM_THREADS": "1"}}
     expected = miss_then_hit(GPT2, restores=2, first=fork_ranks, **settings)

@@ -12,10 +12,9 @@ import pytest
 from snapserve.multicast.bucket import Bucket
 from snapserve.snapshot import arrivals
 from snapserve.snapshot.store import Store
-from tests.checkpoints import write_llama
 from tests.command import Command, status, tokens, wait_until
 from tests.conftest import HAS_GPU
-from tests.fleet.fleets import ONE_WORKER_IN_THE_CORE, OPTIONS, VLLM, default_tokens
+from tests.fleet.fleets import ONE_WORKER_IN_THE_CORE, OPTIONS, VLLM, copy_store
 from tests.multicast.stores import TRUST, nodes, send, stuck_disk
 from tests.plugin.engines import PROMPTS
 
@@ -26,12 +25,11 @@ CPU = ["--dtype=float32", "--enforce-eager", "--block-size=32", "--kv-cache-memo
 
 
 @pytest.fixture(scope="module")
-def holder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("holder")
-    model = write_llama(folder / "tiny")
-    Command(folder / "store")("snapshot", model, "--name", MODEL, "--engine", "--", *VLLM)
-    with nodes([Store(folder / "store")]) as (node,):
-        yield node.addresses[0], default_tokens(model, folder), Store(folder / "store")
+def holder(tiny_store, tmp_path_factory):
+    store = Store(copy_store(tiny_store.store, tmp_path_factory.mktemp("holder") / "store"))
+    Command(store.root)("snapshot", tiny_store.model, "--name", MODEL)
+    with nodes([store]) as (node,):
+        yield node.addresses[0], tiny_store.expected, store
 
 
 @pytest.fixture
