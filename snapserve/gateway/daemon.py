@@ -97,7 +97,7 @@ class GatewayDaemon:
         self._gateway.is_draining = not self._is_handed_over
         self._load_changed.notify()
         await asyncio.sleep(_HANDOVER_NOTICE_SECONDS if self._is_handed_over else _NOTICE_SECONDS)
-        self._gateway.stop_listening()
+        await self._gateway.stop_listening()
         self._gateway.close_idle_connections()
         while self._gateway.requests and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
@@ -113,7 +113,7 @@ class GatewayDaemon:
                     continue
                 socket.send_fds(connection, [b"\0"], self._gateway.listening_descriptors)
                 self._is_handed_over = bool(await loop.sock_recv(connection, 1))
-        self._gateway.stop_listening()
+        await self._gateway.stop_listening()
         self._drain.set()
 
     async def _keep_agent(self) -> None:

@@ -108,8 +108,12 @@ class Gateway:
             response.headers["Connection"] = "close"
             response.force_close()
 
-    def stop_listening(self) -> None:
+    async def stop_listening(self) -> None:
         """Accept no more connections. Each open one ends with its next response."""
+        for descriptor in self.listening_descriptors:
+            asyncio.get_running_loop().remove_reader(descriptor)
+        # asyncio sets a connection up one turn after it has accepted it, and drops it if the server has closed by then.
+        await asyncio.sleep(0)
         while self._listeners:
             self._listeners.pop().close()
 
@@ -118,7 +122,7 @@ class Gateway:
             self._runner.server.pre_shutdown()
 
     async def close(self) -> None:
-        self.stop_listening()
+        await self.stop_listening()
         self.address = None
         if runner := self._runner:
             self._runner = None
