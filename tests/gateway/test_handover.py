@@ -9,9 +9,9 @@ import pytest
 from snapserve.gateway.server import Gateway
 
 
-@pytest.mark.parametrize("turns", range(5))
-def test_a_connection_that_comes_just_before_is_answered_by_one_of_the_two(store, turns):
-    async def status_line(listener, undo):
+async def status_line_across_a_handover(turns):
+    async with contextlib.AsyncExitStack() as undo:
+        listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
         old, new = Gateway(list, [listener.dup()]), Gateway(list, [listener.dup()])
         address = listener.getsockname()
         await old.listen(*address)
@@ -28,8 +28,7 @@ def test_a_connection_that_comes_just_before_is_answered_by_one_of_the_two(store
         answer = await asyncio.wait_for(asyncio.get_running_loop().sock_recv(client, 1024), 10)
         return answer.partition(b"\r\n")[0]
 
-    async def main():
-        async with contextlib.AsyncExitStack() as undo:
-            return await status_line(undo.enter_context(socket.create_server(("127.0.0.1", 0))), undo)
 
-    assert asyncio.run(main()) == b"HTTP/1.1 200 OK"
+@pytest.mark.parametrize("turns", range(5))
+def test_a_connection_that_comes_just_before_is_answered_by_one_of_the_two(store, turns):
+    assert asyncio.run(status_line_across_a_handover(turns)) == b"HTTP/1.1 200 OK"
