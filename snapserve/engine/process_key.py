@@ -65,7 +65,7 @@ def key(revision: Revision, placement: Placement | None, program: Criu) -> dict[
         fields["PYTHONPATH"] = os.pathsep.join(str(Path(config.spec.folder, folder)) for folder in folders)
     named = [*config.named_paths, *filter(os.path.isabs, fields.values())]
     fields |= {path: _file_fingerprint(path) for path in named if os.path.isfile(path)}
-    fields |= {f"layout of {role} {part}": weights.outline for (role, part), weights in revision.weights.items()}
+    fields |= {f"layout of {role} {part}": outline for (role, part), outline in revision.outlines.items()}
     fields |= config.settings(placement) | _host_fingerprint() | {"Python": config.spec.python, "CRIU": program.version}
     if placement:
         fields |= gpus.fingerprint(placement.gpus[0])

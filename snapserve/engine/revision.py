@@ -96,6 +96,10 @@ class Revision:
         return sorted({weights.use.image_name for weights in self.weights.values()})
 
     @property
+    def outlines(self) -> dict[Slot, str]:
+        return {slot: weights.outline for slot, weights in self.weights.items()}
+
+    @property
     def all_adapters(self) -> Adapters:
         """The adapters that its replicas must have."""
         return applied(self.config.static_adapters, self.adapters.changes)

@@ -50,25 +50,40 @@ def is_possible(revision: Revision) -> bool:
 async def start(replica: Replica) -> bool:
     """Restore the replica's engine, and run its canary. If this returns False, the replica has no engine."""
     revision = replica.revision
-    cache = replica.host.processes
     if not revision.has_started or process_key.is_switched_off(revision.config.spec.environment):
         return False
+    outlines = revision.outlines
     try:
-        program = find_criu(revision)
-        key = process_key.key(revision, replica.placement, program)
-        name = process_images.name_for(key)
-        revision.process_images.add(name)
-        is_new = False
-        while not is_new and revision.has_started:
-            async with cache.locks[name]:
-                ready = await _open(replica, name, key, program)
-                is_new = ready is None
-                if is_new:
-                    ready = await _build(replica, name, key, program)
-            if ready and await _try_restoring(replica, name, ready):
-                return True
+        if await _start_with_current_layout(replica):
+            return True
+        # A template that cannot use the engine image writes a new one. Its layout is part of a process image's key.
+        if revision.has_started and revision.outlines != outlines:
+            replica.workers.forget_reports()
+            await replica.hold_weights()
+            return await _start_with_current_layout(replica)
     except Unsupported as error:
         revision.report_once(f"{revision.config.spec.name} starts without a process image, because {error}.")
+    return False
+
+
+async def _start_with_current_layout(replica: Replica) -> bool:
+    revision = replica.revision
+    outlines = revision.outlines
+    program = find_criu(revision)
+    key = process_key.key(revision, replica.placement, program)
+    name = process_images.name_for(key)
+    revision.process_images.add(name)
+    is_new = False
+    while not is_new and revision.has_started:
+        async with replica.host.processes.locks[name]:
+            if revision.outlines != outlines:
+                break
+            ready = await _open(replica, name, key, program)
+            is_new = ready is None
+            if is_new:
+                ready = await _build(replica, name, key, program)
+        if ready and await _try_restoring(replica, name, ready):
+            return True
     return False
 
 

@@ -30,7 +30,7 @@ def fits(replica: Replica, revision: Revision) -> bool:
         engine is not None
         and not revision.config.no_sleep_reason
         and engine.family == revision.config.family
-        and outlines == {slot: weights.outline for slot, weights in revision.weights.items()}
+        and outlines == revision.outlines
         and (replica.placement is None or set(replica.placement.gpus) <= set(spec.gpus))
     )
 

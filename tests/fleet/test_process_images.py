@@ -21,11 +21,12 @@ from snapserve.processes import maps
 from snapserve.snapshot.packs import list_packs
 from snapserve.snapshot.store import Store
 from tests.checkpoints import write_blip
-from tests.command import Command, ask, metrics, request, wait_until
+from tests.command import Command, ask, metrics, request, tokens, wait_until
 from tests.conftest import HAS_GPU
-from tests.fleet.fleets import CPU, OPTIONS, VLLM, plain_vllm
-from tests.images import flip_process_byte, write_library
+from tests.fleet.fleets import CPU, OPTIONS, VLLM, command_with_copy_of, plain_vllm
+from tests.images import flip_process_byte, rewrite_engine_image, write_library
 from tests.multicast.stores import TRUST, nodes
+from tests.plugin.engines import PROMPTS
 
 pytestmark = pytest.mark.vllm
 
@@ -255,3 +256,14 @@ def test_removing_the_model_removes_its_process_image(fleet):
     assert process_image(fleet) in fleet.snapserve.json("rm", "tiny")["images"]
     fleet.snapserve("gc")
     assert list_packs(fleet.store) == []
+
+
+def test_replicas_are_restored_also_if_their_template_had_to_replace_the_engine_image(tiny_store, tmp_path):
+    with command_with_copy_of(tiny_store.store, tmp_path / "store") as snapserve:
+        store = Store(snapserve.home)
+        rewrite_engine_image(store, lambda tensors: [each for each in tensors if "1.mlp.down_proj" not in each.name])
+        before = {name.name for name in store.names()}
+        report = snapserve.json("warm", tiny_store.model, "--name", "m", "--replicas", 2, *OPTIONS, "--", *VLLM)
+        assert [replica["started"] for replica in report["replicas"]] == ["restored", "restored"]
+        assert tokens(report["url"], "m", PROMPTS[0]) == tiny_store.expected
+        assert len({name.name for name in store.names()} - before) == 1
