@@ -156,10 +156,10 @@ def main() -> None:
     print(*gpus.models(gpus.usable_gpus()) or ["CPU"], flush=True)
     with here.running(), there.running(), there.process("snapserve", "node", "--listen=127.0.0.1:0") as node:
         with ThreadPoolExecutor() as starting:
-            for start in [
-                starting.submit(here.warm, NAME, "--replicas=1", "--max-replicas=2"),
-                starting.submit(there.warm, NAME, "--replicas=0", "--max-replicas=1"),
-            ]:
+            starts = [starting.submit(here.warm, NAME, "--replicas=1", "--max-replicas=2")]
+            if any(way in ("tcp", STOP_AND_COPY, "lone") for way, _, _ in cases):
+                starts.append(starting.submit(there.warm, NAME, "--replicas=0", "--max-replicas=1"))
+            for start in starts:
                 start.result()
         if any(way == "idle" for way, _, _ in cases):
             here.warm(_PLAIN, "--no-migration", "--replicas=0", "--max-replicas=1")
