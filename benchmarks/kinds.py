@@ -52,6 +52,11 @@ _GATED_DELTA = _EXPERTS | {
 }
 _MTP_LAYERS = "num_nextn_predict_layers"
 _BFLOAT16: dict[str, Any] = {"dtype": "bfloat16"}
+_GATED_DELTA_ON_TRITON = _BFLOAT16 | {"moe_backend": "triton", "gdn_prefill_backend": "triton"}
+_N_GRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
+_MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+# A recurrent state is rounded once in each step. In bfloat16, other steps would make the model choose other experts.
+_LITTLE_ROUNDING = {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
 _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 
@@ -101,12 +106,13 @@ KINDS = {
     "gpt-oss": Kind("gpt_oss", _WINDOWS | {"num_local_experts": 8, "num_experts_per_tok": 2}, _BFLOAT16, "mxfp4"),
     "qwen3-moe": Kind("qwen3_moe", _EXPERTS, _BFLOAT16 | {"moe_backend": "triton"}),
     "qwen3-moe-fp8": Kind("qwen3_moe", _EXPERTS, _BFLOAT16 | {"moe_backend": "triton"}, "fp8"),
-    "qwen3-next": Kind(
-        "qwen3_next", _GATED_DELTA, _BFLOAT16 | {"moe_backend": "triton", "gdn_prefill_backend": "triton"}
-    ),
+    "qwen3-next": Kind("qwen3_next", _GATED_DELTA, _GATED_DELTA_ON_TRITON),
     "fp8-kv-cache": Kind("llama", {}, _BFLOAT16 | {"kv_cache_dtype": "fp8"}),
-    "n-gram": Kind("llama", {}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
-    "mtp": Kind("qwen2", {_MTP_LAYERS: 1}, {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}),
+    "n-gram": Kind("llama", {}, _N_GRAM),
+    "mtp": Kind("qwen2", {_MTP_LAYERS: 1}, _MTP),
+    "mamba2-hybrid-n-gram": Kind("granitemoehybrid", _HYBRID, _N_GRAM),
+    "qwen3-next-n-gram": Kind("qwen3_next", _GATED_DELTA, _GATED_DELTA_ON_TRITON | _LITTLE_ROUNDING | _N_GRAM),
+    "qwen3-next-mtp": Kind("qwen3_next", _GATED_DELTA | {_MTP_LAYERS: 1}, _GATED_DELTA_ON_TRITON | _MTP),
     "llava": Kind("llava", _LLAVA),
     "llava-on-gemma3": Kind("llava", _LLAVA, text_config=_WINDOWS | {"model_type": "gemma3_text"}),
 }
@@ -134,7 +140,7 @@ def write(kind: Kind, folder: Path) -> Path:
         parameter.data += 0.05 * torch.randn_like(parameter)
     model.bfloat16().save_pretrained(folder)
     if _MTP_LAYERS in kind.config:
-        _make_mimo(folder)
+        {"qwen2": _make_mimo, "qwen3_next": _add_qwen3_next_mtp_layer}[kind.model_type](folder)
     if kind.quantised_as:
         _quantise(folder, kind.quantised_as)
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"<{n}>" for n in range(256, _VOCABULARY - 1)), _IMAGE]
@@ -168,13 +174,29 @@ def _make_mimo(folder: Path) -> None:
     """Turn a Qwen 2 into a MiMo, which has one more layer for multi-token prediction."""
     weights = folder / "model.safetensors"
     tensors = safetensors.torch.load(weights.read_bytes())
-    first = "model.layers.0."
-    layer = {name.removeprefix(first): each for name, each in tensors.items() if name.startswith(first)}
+    layer = _layer(tensors, 0)
     layer |= {f"{name}_layernorm.weight": tensors["model.norm.weight"] for name in ("token", "hidden", "final")}
     layer["input_proj.weight"] = _input_projection()
     tensors |= {f"model.mtp_layers.0.{name}": each.clone() for name, each in layer.items()}
     safetensors.torch.save_file(tensors, weights, {"format": "pt"})
     _change_config(folder, architectures=["MiMoForCausalLM"])
+
+
+def _add_qwen3_next_mtp_layer(folder: Path) -> None:
+    """It is a copy of the last layer, which has full attention."""
+    weights = folder / "model.safetensors"
+    tensors = safetensors.torch.load(weights.read_bytes())
+    added = {f"layers.0.{name}": each for name, each in _layer(tensors, _SHAPE["num_hidden_layers"] - 1).items()}
+    norms = ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    added |= {f"{name}.weight": tensors["model.norm.weight"] for name in norms}
+    added["fc.weight"] = _input_projection()
+    tensors |= {f"mtp.{name}": each.clone() for name, each in added.items()}
+    safetensors.torch.save_file(tensors, weights, {"format": "pt"})
+
+
+def _layer(tensors: dict[str, torch.Tensor], number: int) -> dict[str, torch.Tensor]:
+    prefix = f"model.layers.{number}."
+    return {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
 
 
 def _input_projection() -> torch.Tensor:

@@ -59,7 +59,7 @@ class Blocks:
                 self._scheduler.release([self._held.pop(key) for key in keys], command.cold)
                 self._unfilled.difference_update(keys)
                 self._arrivals.clear()
-                self._scheduler.pause([], 0)
+                self._scheduler.pause.set([], 0)
         return None
 
     def _hold(self, key: bytes, block: Block) -> int:
@@ -115,11 +115,12 @@ class Blocks:
     def _list_blocks(self, command: messages.ListRequestBlocks) -> dict[str, Extent] | None:
         scheduler = self._scheduler
         if command.pause:
-            scheduler.pause(command.known, command.pause)
+            scheduler.pause.set(command.known, command.pause)
         requests = {name: request for name in command.known if (request := scheduler.running(name))}
         # A step that is under way rewrites recurrent state, and may be copying a request's last block.
         must_wait = command.is_last and (scheduler.has_recurrent_state or scheduler.shares_unfilled_blocks)
-        if must_wait and any(map(scheduler.is_in_flight, requests.values())):
+        has_step_left = (scheduler.is_in_flight(each) or scheduler.pause.needs_step(each) for each in requests.values())
+        if must_wait and any(has_step_left):
             return None
         in_flight = scheduler.blocks_in_flight()
         return {name: self._extent(name, request, command, in_flight) for name, request in requests.items()}

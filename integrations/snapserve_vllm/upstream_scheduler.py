@@ -1,7 +1,6 @@
 """Every name that migration uses in vLLM's scheduler."""
 
 import itertools
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from vllm.v1.request import RequestStatus
 
 from snapserve.migration.block_keys import BlockHash
 from snapserve.migration.messages import EngineLoad, StreamLoad
+from snapserve_vllm.upstream_pause import Pause
 
 METHOD = "snapserve_command"
 Block = Any
@@ -97,13 +97,10 @@ class Scheduler:
         self.groups = list(map(CacheGroup, scheduler.kv_cache_manager.coordinator.single_type_managers))
         self.parked: dict[str, Request | None] = {}
         self._behind_grammar: set[str] = set()
-        self._paused: set[str] = set()
-        self._paused_until = 0.0
+        self.pause = Pause(scheduler, self.has_recurrent_state and bool(self._config.speculative_config))
         self._add = scheduler.add_request
         finish = scheduler.finish_requests
         unblock = scheduler._handle_blocked_waiting_request
-        is_done = scheduler._needs_no_more_steps
-        has_work = scheduler.should_schedule
 
         def add_request(request: Request) -> None:
             if request.request_id in self.parked:
@@ -122,30 +119,12 @@ class Scheduler:
             return finish(ids, status)
 
         def is_ready(request: Request) -> bool:
-            ready: bool = not self._is_paused(request) and unblock(request)
+            ready: bool = unblock(request)
             return ready and (request.request_id not in self._behind_grammar or self._catch_up_grammar(request))
 
-        def is_skipped(request: Request) -> bool:
-            return self._is_paused(request) or is_done(request)
-
-        def should_schedule() -> bool:
-            # Empty steps would take the GIL from the last copy.
-            all_paused = time.monotonic() < self._paused_until and scheduler.requests.keys() <= self._paused
-            return not (all_paused and scheduler.requests) and has_work()
-
-        scheduler.should_schedule = should_schedule
         scheduler.add_request = add_request
         scheduler.finish_requests = finish_requests
         scheduler._handle_blocked_waiting_request = is_ready
-        scheduler._needs_no_more_steps = is_skipped
-
-    def pause(self, requests: Iterable[str], seconds: float) -> None:
-        """Give these requests no steps for so long. The pause ends by itself, so no failure can leave them paused."""
-        self._paused = set(requests)
-        self._paused_until = time.monotonic() + seconds
-
-    def _is_paused(self, request: Request) -> bool:
-        return request.request_id in self._paused and time.monotonic() < self._paused_until
 
     @property
     def unsupported_reason(self) -> str | None:
@@ -157,9 +136,9 @@ class Scheduler:
             return "the model has no KV cache"
         if self._scheduler.connector:
             return "the engine uses a KV connector"
-        # Only the workers know which of a request's blocks then holds its state.
-        if self.has_recurrent_state and (self._config.speculative_config or cache.use_replayssm):
-            return "the engine combines recurrent layers with speculative decoding or ReplaySSM"
+        # Only the workers know how much of a request's block then counts.
+        if self.has_recurrent_state and cache.use_replayssm:
+            return "the engine's recurrent layers use ReplaySSM"
         return None
 
     @property

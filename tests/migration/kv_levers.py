@@ -32,8 +32,10 @@ def __getattr__(name):
     from snapserve.migration.block_layout import StaleBytes
     from snapserve.migration.pages import KVPages
     from snapserve_vllm.rank_server import RankServer
+    from snapserve_vllm.upstream_pause import Pause
 
     gather, handle, zero = KVPages.gather, RankServer._handle, StaleBytes.zero
+    needs_step = Pause.needs_step
 
     def gather_and_keep(*arguments, **named):
         buffer = gather(*arguments, **named)
@@ -59,4 +61,5 @@ def __getattr__(name):
     before(Scheduler, "schedule", on_schedule)
     before(Worker, "execute_model", on_step)
     KVPages.gather, RankServer._handle, StaleBytes.zero = gather_and_keep, handle_without_layout, zero_and_drop
+    Pause.needs_step = lambda *arguments: not pulled("no step without drafts") and needs_step(*arguments)
     return globals().setdefault(name, levers.Levers)

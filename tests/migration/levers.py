@@ -71,7 +71,8 @@ def on_step(worker, scheduled, *_):
 
 
 def on_command(blocks, command):
-    blocks._scheduler._pool.enable_caching = not pulled("no prefix cache")
+    has_prefix_cache = blocks._scheduler._config.cache_config.enable_prefix_caching
+    blocks._scheduler._pool.enable_caching = has_prefix_cache and not pulled("no prefix cache")
     manager = blocks._scheduler.groups[0]._manager
     if pulled("unknown kind of cache") != (type(manager).__name__ == "Novel"):
         kind = type(manager)
