@@ -79,7 +79,7 @@ def test_imports_inside_functions_and_for_type_checking_are_found():
 
 def test_only_the_upstream_files_import_vllm():
     modules = {module for module, name in imports(sources()) if name.split(".")[0] == "vllm"}
-    parts = ("", "_kv_layout", "_lora", "_requests", "_responses", "_scheduler", "_speech", "_unsupported")
+    parts = ("", "_kv_layout", "_lora", "_pause", "_requests", "_responses", "_scheduler", "_speech", "_unsupported")
     assert modules == {f"snapserve_vllm.upstream{part}" for part in parts}
 
 
