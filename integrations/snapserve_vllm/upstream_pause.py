@@ -57,6 +57,8 @@ class Pause:
         return bool(requests) and all(map(self._stops, requests.values()))
 
     def _schedule_without_drafts(self, *arguments: Any, **named: Any) -> Any:
+        if not self._requests:
+            return self._schedule(*arguments, **named)
         for request in filter(self._is_paused, self._scheduler.running):
             request.spec_token_ids = []
         step = self._schedule(*arguments, **named)
