@@ -53,7 +53,8 @@ _GATED_DELTA = _EXPERTS | {
 _MTP_LAYERS = "num_nextn_predict_layers"
 _BFLOAT16: dict[str, Any] = {"dtype": "bfloat16"}
 _GATED_DELTA_ON_TRITON = _BFLOAT16 | {"moe_backend": "triton", "gdn_prefill_backend": "triton"}
-_N_GRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
+# Qwen3-Next's answer repeats after three tokens. With three drafts, the first token's state would look like the last's.
+_TWO_DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
 _MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 # A recurrent state is rounded once in each step. In bfloat16, other steps would make the model choose other experts.
 _LITTLE_ROUNDING = {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
@@ -108,10 +109,10 @@ KINDS = {
     "qwen3-moe-fp8": Kind("qwen3_moe", _EXPERTS, _BFLOAT16 | {"moe_backend": "triton"}, "fp8"),
     "qwen3-next": Kind("qwen3_next", _GATED_DELTA, _GATED_DELTA_ON_TRITON),
     "fp8-kv-cache": Kind("llama", {}, _BFLOAT16 | {"kv_cache_dtype": "fp8"}),
-    "n-gram": Kind("llama", {}, _N_GRAM),
+    "n-gram": Kind("llama", {}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
     "mtp": Kind("qwen2", {_MTP_LAYERS: 1}, _MTP),
-    "mamba2-hybrid-n-gram": Kind("granitemoehybrid", _HYBRID, _N_GRAM),
-    "qwen3-next-n-gram": Kind("qwen3_next", _GATED_DELTA, _GATED_DELTA_ON_TRITON | _LITTLE_ROUNDING | _N_GRAM),
+    "mamba2-hybrid-n-gram": Kind("granitemoehybrid", _HYBRID, _TWO_DRAFTS),
+    "qwen3-next-n-gram": Kind("qwen3_next", _GATED_DELTA, _GATED_DELTA_ON_TRITON | _LITTLE_ROUNDING | _TWO_DRAFTS),
     "qwen3-next-mtp": Kind("qwen3_next", _GATED_DELTA | {_MTP_LAYERS: 1}, _GATED_DELTA_ON_TRITON | _MTP),
     "llava": Kind("llava", _LLAVA),
     "llava-on-gemma3": Kind("llava", _LLAVA, text_config=_WINDOWS | {"model_type": "gemma3_text"}),
